@@ -1,0 +1,1 @@
+"""Continual learning on graphs in JAX."""

@@ -1,0 +1,1 @@
+"""The `ugcl` command: argument parsing and printing."""

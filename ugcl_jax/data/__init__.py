@@ -1,0 +1,1 @@
+"""Readers, featurisers, the catalogue, splits and task streams."""

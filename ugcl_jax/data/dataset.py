@@ -1,0 +1,65 @@
+"""The one dataset type that every reader returns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ugcl_jax.graphs.collection import GraphSet, Items, Scenario
+
+
+class Unreadable(NamedTuple):
+    """An input row that gave no item."""
+
+    row: int
+    id: str
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Graphs with K items: item k is graph k in `graphs`, and node k in the other scenarios.
+
+    Arrays of text have dtype `object` and hold `str`, so one long cell costs only its own length.
+
+    Attributes:
+        scenario: `graphs`, `nodes` or `nodes-in-graphs`.
+        graphs: structure and unscaled features.
+        labels: (K,) text as the user spelt it, empty where unlabelled.
+        ids: (K,) text: the user's id, or else the item's row number.
+        rows: (K,) each item's data row in its input, from 1. Sorting by it gives input order.
+        name: the catalogue name or file name, for messages.
+        feature_note: what the features are, in a phrase such as "3 node labels, 18 attributes".
+        featuriser: JSON values, with at least `kind`, from which a reader makes the same columns
+            for other files.
+        split: (K,) "train", "valid", "test" or empty, where the input fixes a split.
+        task: (K,) text, where the input deals items to tasks.
+        groups: (K,) integers. Items of one group, such as equal molecules, share a split.
+        keys: (K,) text that identifies an item from one file to the next, whatever its row or
+            label: a canonical SMILES, a node's id. None means that its content identifies it.
+        details: (K,) columns to repeat beside a prediction, such as a box and its text.
+        unreadable: the rows that were skipped.
+    """
+
+    scenario: Scenario
+    graphs: GraphSet
+    labels: np.ndarray
+    ids: np.ndarray
+    rows: np.ndarray
+    name: str
+    feature_note: str
+    featuriser: Mapping[str, Any]
+    split: np.ndarray | None = None
+    task: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    keys: np.ndarray | None = None
+    details: Mapping[str, np.ndarray] = field(default_factory=dict)
+    unreadable: tuple[Unreadable, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def items(self) -> Items:
+        """Every item, labelled or not."""
+        return Items(self.scenario, self.graphs, np.arange(len(self)), self.labels)

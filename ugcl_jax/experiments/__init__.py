@@ -1,0 +1,1 @@
+"""The task loop, scores, run folders and saved models."""

@@ -1,0 +1,1 @@
+"""Graphs on the host and padded batches on the device."""

@@ -1,0 +1,220 @@
+"""Graphs and their labelled items on the host, in NumPy and SciPy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self, TypeAlias
+
+import numpy as np
+from scipy import sparse
+
+Scenario: TypeAlias = Literal["graphs", "nodes", "nodes-in-graphs"]
+Features: TypeAlias = np.ndarray | sparse.csr_array
+
+BACKGROUND = "other"
+"""In `nodes-in-graphs`, the label of nodes that belong to no class of interest."""
+
+
+def offsets_of(sizes: np.ndarray | Sequence[int]) -> np.ndarray:
+    """Boundaries of consecutive runs: [2, 0, 3] gives [0, 2, 2, 5]."""
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+
+
+def ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The concatenation of `arange(start, start + size)` over both arrays."""
+    offsets = offsets_of(sizes)
+    return np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])
+
+
+def csr(values: np.ndarray, columns: np.ndarray, starts: np.ndarray, width: int) -> sparse.csr_array:
+    """A CSR matrix with 32-bit indices where they fit, which halves a large graph's memory."""
+    index = np.int32 if max(len(values), width) < 2**31 else np.int64
+    parts = values, columns.astype(index, copy=False), starts.astype(index, copy=False)
+    return sparse.csr_array(parts, shape=(len(starts) - 1, width))
+
+
+@dataclass(frozen=True, eq=False)
+class GraphSet:
+    """G graphs with N nodes in all, laid end to end.
+
+    Attributes:
+        features: (N, F) float32, dense or CSR.
+        adjacency: (N, N) block-diagonal float32 CSR. Entry [v, u] weighs the edge u -> v.
+        offsets: (G + 1,). Graph g owns nodes `offsets[g]:offsets[g + 1]`, perhaps none.
+        edge_kinds: int8 codes from 1, one per entry of `adjacency.data`, or None.
+    """
+
+    features: Features
+    adjacency: sparse.csr_array
+    offsets: np.ndarray
+    edge_kinds: np.ndarray | None = None
+
+    @classmethod
+    def from_edges(
+        cls,
+        features: Features,
+        senders: np.ndarray,
+        receivers: np.ndarray,
+        sizes: np.ndarray | Sequence[int] | None = None,
+        *,
+        weights: np.ndarray | None = None,
+        kinds: np.ndarray | None = None,
+        directed: bool = False,
+    ) -> Self:
+        """Build from checked edges between node numbers 0 to N - 1; without `sizes`, one graph.
+
+        Unless `directed`, each edge also runs backwards. An edge that is listed again counts
+        once, with its largest weight.
+        """
+        count = features.shape[0]
+        if weights is None and kinds is None:
+            # A boolean counting sort needs a fraction of the memory of the general way.
+            ones = np.ones(len(senders), bool)
+            ends = np.asarray(receivers, np.int32), np.asarray(senders, np.int32)
+            linked = sparse.coo_array((ones, ends), shape=(count, count)).tocsr()
+            linked = linked if directed else linked + linked.T
+            adjacency = csr(np.ones(linked.nnz, np.float32), linked.indices, linked.indptr, count)
+        else:
+            source = np.arange(len(senders))
+            if not directed:
+                source = np.tile(source, 2)
+                senders, receivers = np.r_[senders, receivers], np.r_[receivers, senders]
+            values = np.ones(len(source)) if weights is None else np.asarray(weights)[source]
+            pairs = np.asarray(receivers, np.int64) * count + np.asarray(senders, np.int64)
+            order = np.lexsort((-values, pairs))
+            kept = order[np.unique(pairs[order], return_index=True)[1]]
+            starts = np.searchsorted(pairs[kept], np.arange(count + 1) * count)
+            adjacency = csr(values[kept].astype(np.float32), pairs[kept] % count, starts, count)
+            kinds = None if kinds is None else np.asarray(kinds, np.int8)[source[kept]]
+        if sparse.issparse(features):
+            features = sparse.csr_array(features, dtype=np.float32)
+        else:
+            features = np.ascontiguousarray(features, np.float32)
+        return cls(features, adjacency, offsets_of([count] if sizes is None else sizes), kinds)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["GraphSet"]) -> Self:
+        """The graphs of all `parts`, in order."""
+        first_nodes = offsets_of([part.node_count for part in parts])
+        blocks = [part.adjacency for part in parts]
+        adjacency = csr(
+            np.concatenate([block.data for block in blocks]),
+            np.concatenate([b.indices + at for b, at in zip(blocks, first_nodes, strict=False)]),
+            offsets_of(np.concatenate([np.diff(block.indptr) for block in blocks])),
+            first_nodes[-1],
+        )
+        features: Features
+        if any(sparse.issparse(part.features) for part in parts):
+            features = sparse.vstack([sparse.csr_array(p.features) for p in parts], format="csr")
+        else:
+            features = np.concatenate([part.features for part in parts])
+        kinds = [part.edge_kinds for part in parts if part.edge_kinds is not None]
+        return cls(
+            features,
+            adjacency,
+            offsets_of(np.concatenate([part.sizes for part in parts])),
+            np.concatenate(kinds) if len(kinds) == len(parts) else None,
+        )
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def node_count(self) -> int:
+        return int(self.offsets[-1])
+
+    @property
+    def width(self) -> int:
+        """F, the number of features."""
+        return self.features.shape[1]
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """(G,) nodes in each graph."""
+        return np.diff(self.offsets)
+
+    def graph_of(self, nodes: np.ndarray) -> np.ndarray:
+        """The graph that owns each of `nodes`."""
+        return np.searchsorted(self.offsets, nodes, side="right") - 1
+
+    def nodes_of(self, graphs: np.ndarray) -> np.ndarray:
+        """The nodes of `graphs`, graph after graph."""
+        return ranges(self.offsets[graphs], self.offsets[graphs + 1] - self.offsets[graphs])
+
+    def edges_into(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Positions in `adjacency.data` of the edges into `nodes`, and their number per node."""
+        starts = self.adjacency.indptr[nodes]
+        counts = self.adjacency.indptr[nodes + 1] - starts
+        return ranges(starts, counts), counts
+
+    def take(self, graphs: np.ndarray) -> "GraphSet":
+        """A copy of `graphs` in that order; a graph may repeat."""
+        sizes = self.offsets[graphs + 1] - self.offsets[graphs]
+        nodes = self.nodes_of(graphs)
+        edges, counts = self.edges_into(nodes)
+        senders = self.adjacency.indices[edges] + np.repeat(np.arange(len(nodes)) - nodes, counts)
+        return GraphSet(
+            self.features[nodes],
+            csr(self.adjacency.data[edges], senders, offsets_of(counts), len(nodes)),
+            offsets_of(sizes),
+            None if self.edge_kinds is None else self.edge_kinds[edges],
+        )
+
+    def subgraph(self, nodes: np.ndarray) -> "GraphSet":
+        """The one graph that `nodes` induce, numbered in that order, without edge kinds."""
+        adjacency = self.adjacency[nodes][:, nodes]
+        return GraphSet(self.features[nodes], adjacency, offsets_of([len(nodes)]))
+
+
+@dataclass(frozen=True, eq=False)
+class Items:
+    """K items and the graphs that they live in. A task is its training items.
+
+    Attributes:
+        scenario: in `graphs` an item is a graph; otherwise it is a node.
+        graphs: all that a learner may see of the data.
+        index: (K,) each item's graph or node number in `graphs`.
+        labels: (K,) strings, empty where unknown.
+    """
+
+    scenario: Scenario
+    graphs: GraphSet
+    index: np.ndarray
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @property
+    def are_graphs(self) -> bool:
+        return self.scenario == "graphs"
+
+    @property
+    def owners(self) -> np.ndarray:
+        """(K,) the graph that each item is, or lies in."""
+        return self.index if self.are_graphs else self.graphs.graph_of(self.index)
+
+    def select(self, chosen: np.ndarray) -> "Items":
+        """Some of the items, by mask or position, over the same graphs."""
+        return replace(self, index=self.index[chosen], labels=self.labels[chosen])
+
+    def compact(self) -> "Items":
+        """The same items with only the graphs that hold one, each graph once."""
+        owners = self.owners
+        kept, renumbered = np.unique(owners, return_inverse=True)
+        if len(kept) == len(self.graphs):
+            return self
+        graphs = self.graphs.take(kept)
+        if not self.are_graphs:
+            renumbered = self.index - self.graphs.offsets[owners] + graphs.offsets[renumbered]
+        return replace(self, graphs=graphs, index=renumbered)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Items"]) -> Self:
+        """The items of all `parts`, in order, over the graphs of all."""
+        units = [len(p.graphs) if p.are_graphs else p.graphs.node_count for p in parts]
+        return cls(
+            parts[0].scenario,
+            GraphSet.concatenate([part.graphs for part in parts]),
+            np.concatenate([p.index + at for p, at in zip(parts, offsets_of(units), strict=False)]),
+            np.concatenate([part.labels for part in parts]),
+        )

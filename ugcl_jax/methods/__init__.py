@@ -1,0 +1,1 @@
+"""Learners: the contract, their parts and the recipes by name."""

@@ -1,0 +1,1 @@
+"""Pure init and apply pairs: trained networks and untrained encoders."""
