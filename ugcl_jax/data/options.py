@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PositiveInt
 
 
 class ReadOptions(BaseModel):
@@ -17,6 +17,10 @@ class ReadOptions(BaseModel):
             (`identity` for one large graph).
         aromatic_flag: give atoms their is-aromatic feature.
         directed: keep edges one-way instead of adding their reverses.
+        max_bytes: the most that an input may unpack to, and the largest array made from it.
+        max_nodes: the most nodes, and the most graphs, in an input.
+        max_features: the most feature columns.
+        max_classes: the most distinct labels, where labels are classes.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -28,3 +32,7 @@ class ReadOptions(BaseModel):
     features: Literal["auto", "labels", "attributes", "constant", "degree", "identity"] = "auto"
     aromatic_flag: bool = True
     directed: bool = False
+    max_bytes: PositiveInt = 8 * 2**30
+    max_nodes: PositiveInt = 20_000_000
+    max_features: PositiveInt = 100_000
+    max_classes: PositiveInt = 1_000

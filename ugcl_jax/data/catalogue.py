@@ -1,0 +1,89 @@
+"""Published data sets by name: where they are, what they hold and their published protocol."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One data set of the catalogue.
+
+    Attributes:
+        files: names under which a copy is looked for. A download gets the first.
+        address: where it is published.
+        items: graphs, nodes or documents in a whole copy. The official files' checksums are not
+            known, so a copy is recognised by this count and by `classes`.
+        classes: distinct labels in a whole copy, where all versions agree on that.
+        protocol: stream settings of the published experiments, never a learner's settings.
+        manual: why `address` cannot simply be downloaded, if so.
+    """
+
+    files: tuple[str, ...]
+    address: str
+    items: int
+    classes: int | None = None
+    protocol: dict[str, Any] = field(default_factory=dict)
+    manual: str | None = None
+
+
+def _tu(name: str, items: int, classes: int, **protocol: Any) -> Entry:
+    address = f"https://www.chrsmrrs.com/graphkerneldatasets/{name}.zip"
+    return Entry((f"{name}.zip", name), address, items, classes, protocol)
+
+
+def _gnn_benchmark(file: str, items: int, classes: int) -> Entry:
+    address = f"https://github.com/shchur/gnn-benchmark/raw/master/data/npz/{file}"
+    return Entry((file,), address, items, classes)
+
+
+CATALOGUE: Mapping[str, Entry] = {
+    "enzymes": _tu("ENZYMES", 600, 6),
+    "aromaticity": Entry(
+        ("pubchem_bioassay_aromaticity.csv",),
+        "https://data.dgl.ai/dataset/pubchem_bioassay_aromaticity.csv",
+        items=3_945,
+        protocol={"min_class_size": 21},
+    ),
+    "reddit-5k": _tu("REDDIT-MULTI-5K", 4_999, 5, task_sizes=[3, 2], metric="accuracy"),
+    "reddit-12k": _tu("REDDIT-MULTI-12K", 11_929, 11, task_sizes=[3, 2], metric="accuracy"),
+    "corafull": _gnn_benchmark("cora_full.npz", 19_793, 70),
+    "arxiv": Entry(
+        ("arxiv.zip", "arxiv", "ogbn_arxiv"),
+        "http://snap.stanford.edu/ogb/data/nodeproppred/arxiv.zip",
+        items=169_343,
+        classes=40,
+        protocol={"split": "random"},
+    ),
+    "reddit": Entry(
+        ("reddit.zip", "reddit"),
+        "https://data.dgl.ai/dataset/reddit.zip",
+        items=232_965,
+        classes=41,
+        protocol={"first_classes": 40, "split": "random"},
+    ),
+    "coauthor-cs": _gnn_benchmark("ms_academic_cs.npz", 18_333, 15),
+    "amazon-computers": _gnn_benchmark("amazon_electronics_computers.npz", 13_752, 10),
+    "sroie": Entry(
+        ("SROIE.zip", "SROIE2019.zip", "SROIE2019", "SROIE"),
+        "https://rrc.cvc.uab.es/?ch=13",
+        items=973,
+        classes=5,
+        protocol={"task_sizes": [1]},
+        manual="it needs a login",
+    ),
+    "cord": Entry(
+        ("CORD.zip", "CORD"),
+        "https://github.com/clovaai/cord",
+        items=1_000,
+        protocol={"task_sizes": [6]},
+        manual="it has no direct archive",
+    ),
+    "wildreceipt": Entry(
+        ("wildreceipt.tar", "wildreceipt", "WildReceipt-sample.zip"),
+        "https://download.openmmlab.com/mmocr/data/wildreceipt.tar",
+        items=1_739,
+        classes=13,
+        protocol={"task_sizes": [3]},
+    ),
+}

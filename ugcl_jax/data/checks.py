@@ -1,0 +1,65 @@
+"""Checks that readers share. Each names the first row at fault, counting from `first_row`."""
+
+from collections.abc import Mapping, Sized
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from ugcl_jax.errors import InputError
+from ugcl_jax.graphs.collection import Features
+
+
+def check_kind(featuriser: Mapping[str, Any] | None, kind: str, name: str) -> None:
+    """Refuse data of another kind than a saved model was taught on."""
+    if featuriser is not None and featuriser.get("kind") != kind:
+        raise InputError(
+            f"{name} holds {kind}, but the model was taught on {featuriser.get('kind')}; "
+            "give it data of that kind, or start a new model"
+        )
+
+
+def check_length(values: Sized, expected: int, unit: str, where: str) -> None:
+    """Refuse an array that does not have one row per `unit`."""
+    found = values.shape[0] if hasattr(values, "shape") else len(values)
+    if found != expected:
+        raise InputError(
+            f"{where} has {found:,} rows, but there are {expected:,} {unit}s; "
+            f"it needs one row per {unit}"
+        )
+
+
+def check_range(
+    ids: np.ndarray, low: int, high: int, unit: str, where: str, first_row: int = 1
+) -> None:
+    """Refuse an id outside `low` to `high`, both included."""
+    if ids.size and (ids.min() < low or ids.max() > high):
+        position = tuple(np.argwhere((ids < low) | (ids > high))[0])
+        raise InputError(
+            f"{where}, row {position[0] + first_row}: {unit} {ids[position]} is out of range; "
+            f"use {low} to {high}"
+        )
+
+
+def check_finite(values: Features, where: str, first_row: int = 1) -> None:
+    """Refuse NaN and infinity."""
+    stored = values if isinstance(values, np.ndarray) else values.data
+    if not np.isfinite(stored).all():
+        row = np.argwhere(~np.isfinite(stored))[0][0]
+        if isinstance(values, sparse.csr_array):
+            row = np.searchsorted(values.indptr, row, side="right") - 1
+        raise InputError(
+            f"{where}, row {row + first_row}: a value is NaN or infinite; replace it with a number"
+        )
+
+
+def check_within_graphs(
+    edges: np.ndarray, owners: np.ndarray, where: str, first_row: int = 1
+) -> None:
+    """Refuse an edge, of (E, 2) node numbers, whose ends have different `owners`."""
+    crossing = owners[edges[:, 0]] != owners[edges[:, 1]]
+    if crossing.any():
+        raise InputError(
+            f"{where}, row {crossing.argmax() + first_row}: the edge joins two different graphs; "
+            "mend the edge or its nodes' graph ids"
+        )

@@ -1,0 +1,86 @@
+"""Find or fetch a catalogue entry's file. Only a file that was read and counted is cached."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import pooch
+
+from ugcl_jax.data.catalogue import Entry
+from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.errors import InputError, UgclWarning
+
+TIMEOUT_SECONDS = 30.0
+# Published copies of one set differ by a few items: Aromaticity has 3,945 or 3,949 rows.
+COUNT_TOLERANCE = 0.005
+
+
+def cache_folder() -> Path:
+    """`$UGCL_CACHE`, or else this user's cache folder."""
+    return Path(os.environ.get("UGCL_CACHE") or pooch.os_cache("ugcl")).expanduser()
+
+
+def read_entry(name: str, entry: Entry, read: Callable[[Path], Dataset]) -> Dataset:
+    """`read` the entry's copy in `$UGCL_DATA`, or else in the cache, or else a new download."""
+    own = os.environ.get("UGCL_DATA")
+    for folder in [*([Path(own).expanduser()] if own else []), cache_folder()]:
+        for path in (folder / file for file in entry.files):
+            if os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it never raises
+                dataset = read(path)
+                if difference := _difference(dataset, entry):
+                    message = f"{path} {difference}: scores on it are not those of all of {name}"
+                    warnings.warn(message, UgclWarning, stacklevel=2)
+                return dataset
+    target = cache_folder() / entry.files[0]
+    cause = entry.manual
+    if cause is None:
+        try:
+            return _download(entry, target, read)
+        except InputError as error:
+            cause = f"what arrived was refused: {error}"
+        except OSError as error:  # also the base class of the errors of `requests`
+            cause = _network_cause(error)
+    raise InputError(
+        f"{name} could not be downloaded ({cause}); get it from {entry.address} and save it as "
+        f"{target.name} in {target.parent}, or in a folder that UGCL_DATA names"
+    )
+
+
+def _download(entry: Entry, target: Path, read: Callable[[Path], Dataset]) -> Dataset:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".download-", dir=target.parent) as scratch:
+        arrived = Path(scratch) / target.name
+        fetch = pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS, chunk_size=2**20)
+        fetch(entry.address, str(arrived), None)
+        try:
+            dataset = read(arrived)
+        except InputError as error:
+            raise InputError(str(error).replace(f"{scratch}{os.sep}", "")) from None
+        if difference := _difference(dataset, entry):
+            raise InputError(f"it {difference}")
+        arrived.replace(target)
+    return dataset
+
+
+def _difference(dataset: Dataset, entry: Entry) -> str | None:
+    """How `dataset` falls short of a whole copy, if it does."""
+    is_one_graph = dataset.scenario == "nodes"
+    items = len(dataset) if is_one_graph else len(dataset.graphs)
+    if abs(items - entry.items) > COUNT_TOLERANCE * entry.items:
+        return f"has {items:,} {'nodes' if is_one_graph else 'graphs'}, not {entry.items:,}"
+    classes = len(set(dataset.labels) - {""})
+    if entry.classes not in (None, classes):
+        return f"has {classes} classes, not {entry.classes}"
+    return None
+
+
+def _network_cause(error: OSError) -> str:
+    """A few words in place of the nested exception that `requests` gives."""
+    response = getattr(error, "response", None)
+    if response is not None:
+        return f"the server answered {response.status_code}"
+    if error.strerror:
+        return f"{error.filename or 'the cache'}: {error.strerror}"
+    return "it timed out" if "timed out" in str(error) else "the connection failed or broke off"

@@ -1,0 +1,192 @@
+"""One read-only view of a folder, a zip or a tar archive. Nothing is ever unpacked to disk."""
+
+import gzip
+import io
+import lzma
+import re
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, NamedTuple, Self
+
+from ugcl_jax.data.limits import check_limit
+from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.errors import InputError
+
+ZIP_SUFFIXES = (".zip", ".npz")
+TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+CHUNK_BYTES = 2**22
+# Enough for `extra/arxiv/split/time/train.csv.gz`, and stops a walk through a whole disk.
+FOLDER_DEPTH = 5
+
+# zipfile raises RuntimeError for an encrypted member and ValueError for an impossible offset.
+_DAMAGE = (
+    *(OSError, EOFError, RuntimeError, ValueError, OverflowError),
+    *(zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError),
+)
+
+
+class _Member(NamedTuple):
+    stored_name: str
+    size: int
+    open: Callable[[], Any]
+
+
+def is_container(path: Path) -> bool:
+    """Whether `path` is a folder, or is named like an archive."""
+    return path.is_dir() or path.name.lower().endswith(ZIP_SUFFIXES + TAR_SUFFIXES)
+
+
+class Files:
+    """The files in a folder or archive; any other file is a view of itself alone.
+
+    Members have clean relative names with `/`. Hidden files and `__MACOSX` are left out, and
+    `a.csv.gz` is listed as `a.csv` and read unpacked. Use the view in a `with` statement.
+
+    Args:
+        path: what to open. With `content`, it only names the archive in messages.
+        options: `max_bytes` bounds all that is read through this view.
+        content: the bytes of a zip archive that is not a file of its own.
+    """
+
+    def __init__(self, path: Path, options: ReadOptions, content: bytes | None = None) -> None:
+        self.path = path
+        self.options = options
+        self._members: dict[str, _Member] = {}
+        self._bytes_read: dict[str, int] = {}
+        self._is_single = content is None and not is_container(path)
+        with _explained(str(path)), ExitStack() as opened:
+            for member in self._list(opened, content):
+                parts = [p for p in re.split(r"[/\\]", member.stored_name) if p not in ("", ".")]
+                if self._is_single or (parts and not any(map(_is_clutter, parts))):
+                    self._members[re.sub(r"(?i)\.gz$", "", "/".join(parts))] = member
+            self._opened = opened.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._opened.close()
+
+    @property
+    def name(self) -> str:
+        """The folder's or archive's own name, also where the path is `.`."""
+        return self.path.absolute().name
+
+    @property
+    def names(self) -> list[str]:
+        """Every member, in the order in which they are quickest to read."""
+        return list(self._members)
+
+    def where(self, name: str) -> str:
+        """How a message names a member."""
+        return str(self.path) if self._is_single else f"{self.path}/{name}"
+
+    def matching(self, pattern: str) -> list[str]:
+        """Members whose last path parts match a regular expression, in any letter case."""
+        ending = re.compile(rf"(?:^|/)(?:{pattern})\Z", re.IGNORECASE)
+        return [name for name in self._members if ending.search(name)]
+
+    def find(self, name: str) -> str | None:
+        """The member called `name` under any folder, or None. Two such members are an error."""
+        found = self.matching(re.escape(name))
+        if len(found) > 1:
+            raise InputError(
+                f"{self.path} holds both {found[0]} and {found[1]}; give one data set at a time"
+            )
+        return found[0] if found else None
+
+    def require(self, name: str) -> str:
+        """Like `find`, for a member that the format cannot do without."""
+        found = self.find(name)
+        if found is None:
+            raise InputError(f"{self.path} has no {name}; add it, or get a complete copy")
+        return found
+
+    def chunks(self, name: str) -> Iterator[bytes]:
+        """A member's unpacked bytes, `CHUNK_BYTES` at a time."""
+        member, where = self._members[name], self.where(name)
+        self._bytes_read[name] = 0
+        others = sum(self._bytes_read.values())
+        check_limit("bytes", others + member.size, where, self.options)
+        with _explained(where), member.open() as stored:
+            is_packed = member.stored_name.lower().endswith(".gz")
+            stream: IO[bytes] | gzip.GzipFile = gzip.open(stored) if is_packed else stored  # noqa: SIM115
+            while chunk := stream.read(CHUNK_BYTES):
+                # gzip does not declare its size, so the limit is also kept while reading.
+                self._bytes_read[name] += len(chunk)
+                check_limit("bytes", others + self._bytes_read[name], where, self.options)
+                yield chunk
+
+    def read(self, name: str) -> bytes:
+        """A member's unpacked bytes."""
+        content = io.BytesIO()
+        content.writelines(self.chunks(name))
+        return content.getvalue()
+
+    def text(self, name: str) -> str:
+        """A member as UTF-8 or else Windows-1252, with every line end as a newline."""
+        content = self.read(name)
+        try:
+            text = content.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = content.decode("cp1252", errors="replace")
+        return text.replace("\r\n", "\n").replace("\r", "\n")
+
+    def nested(self, name: str) -> "Files":
+        """A view of a member that is itself a zip archive, such as an `.npz` file."""
+        return Files(Path(self.where(name)), self.options, self.read(name))
+
+    def _list(self, opened: ExitStack, content: bytes | None) -> Iterator[_Member]:
+        path = self.path
+        if self._is_single:
+            yield _Member(path.name, path.stat().st_size, partial(path.open, "rb"))
+        elif content is None and path.is_dir():
+            for file in _walk(path, FOLDER_DEPTH):
+                name = file.relative_to(path).as_posix()
+                yield _Member(name, file.stat().st_size, partial(file.open, "rb"))
+        elif content is not None or path.name.lower().endswith(ZIP_SUFFIXES):
+            source = path if content is None else io.BytesIO(content)
+            archive = opened.enter_context(zipfile.ZipFile(source))
+            for info in archive.infolist():
+                if not info.filename.endswith("/"):
+                    yield _Member(info.filename, info.file_size, partial(archive.open, info))
+        else:
+            tar = opened.enter_context(tarfile.open(path))  # noqa: SIM115
+            for entry in tar:
+                # Listing a compressed tar unpacks all that lies before the next entry.
+                check_limit("bytes", entry.offset_data + entry.size, str(path), self.options)
+                if entry.isfile():
+                    yield _Member(entry.name, entry.size, partial(tar.extractfile, entry))
+
+
+def _is_clutter(part: str) -> bool:
+    return part.startswith(".") or part == "__MACOSX"
+
+
+def _walk(folder: Path, depth: int) -> Iterator[Path]:
+    for entry in sorted(folder.iterdir()):
+        if entry.is_file():
+            yield entry
+        elif depth > 1 and entry.is_dir() and not _is_clutter(entry.name):
+            yield from _walk(entry, depth - 1)
+
+
+@contextmanager
+def _explained(where: str) -> Iterator[None]:
+    """Turn the many ways in which reading fails into one-line errors."""
+    try:
+        yield
+    except InputError:
+        raise
+    except FileNotFoundError:
+        raise InputError(f"{where} does not exist; check the path") from None
+    except PermissionError as error:
+        raise InputError(f"{error.filename or where} cannot be read; check permissions") from None
+    except _DAMAGE as error:
+        cause = (str(error).splitlines() or ["it ends early"])[0].rstrip(":")
+        raise InputError(f"{where} is cut short or damaged ({cause}); get a fresh copy") from None

@@ -1,0 +1,28 @@
+"""Limits on input, so that a small wrong file cannot ask for all the memory."""
+
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.errors import InputError
+
+Quantity: TypeAlias = Literal["bytes", "nodes", "features", "classes"]
+
+
+def check_limit(quantity: Quantity, amount: int, where: str, options: ReadOptions) -> None:
+    """Refuse `amount` if it is over the option `max_<quantity>`. Call this before allocating."""
+    limit = getattr(options, f"max_{quantity}")
+    if amount > limit:
+        raise InputError(
+            f"{where}: {amount:,} {quantity} is over the limit of {limit:,}; "
+            f"if that is intended, raise data.max_{quantity}"
+        )
+
+
+def check_classes(labels: np.ndarray, where: str, options: ReadOptions) -> None:
+    """Refuse labels that look like measurements.
+
+    Readers do not call this, since only the caller knows whether labels are classes or targets.
+    """
+    check_limit("classes", len(set(labels) - {""}), f"the labels of {where}", options)

@@ -1,0 +1,70 @@
+"""Read any supported data, given a path or a catalogue name."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from difflib import get_close_matches
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from ugcl_jax.data.catalogue import CATALOGUE
+from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.files import Files, is_container
+from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.errors import InputError
+
+# A member that gives a format away, then its reader. Readers are imported only when needed,
+# because pandas and RDKit take longer to import than most files take to read.
+_FORMATS = (
+    (r"[^/]*_(A|graph_indicator)\.txt", "tu", "read_tu"),
+    (r"num-node-list\.csv|raw/edge\.csv", "ogb", "read_ogb"),
+    (r"reddit_(data|graph)\.npz", "npz", "read_reddit"),
+    (r"(box|entities)/[^/]+\.txt", "receipts", "read_sroie"),
+    (r"json/[^/]+\.json", "receipts", "read_cord"),
+    (r"class_list\.txt", "receipts", "read_wildreceipt"),
+)
+
+
+def load(
+    source: str | Path,
+    options: ReadOptions | None = None,
+    featuriser: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Read a dataset.
+
+    Args:
+        source: a path, whose format is detected, or a name from the catalogue. A catalogue name
+            wins over a file of the same name, which is reached as `./name` or as a `Path`.
+        options: how to read it.
+        featuriser: that of an earlier dataset, to make the same columns. Labels may then be absent.
+
+    Raises:
+        InputError: the data is missing, damaged, over a limit, or not what `featuriser` describes.
+    """
+    read = partial(_read_path, options=options or ReadOptions(), featuriser=featuriser)
+    if isinstance(source, str) and source in CATALOGUE:
+        read_entry = _imported("download", "read_entry")
+        return replace(read_entry(source, CATALOGUE[source], read), name=source)
+    path = os.path.expanduser(source)  # noqa: PTH111 - os.path does not raise on odd names
+    if not os.path.exists(path):  # noqa: PTH110
+        close = get_close_matches(path.lower(), CATALOGUE, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"the names are {', '.join(CATALOGUE)}"
+        raise InputError(f"{str(source)!r} is no file, folder or catalogue name; {hint}")
+    return read(Path(path))
+
+
+def _read_path(path: Path, options: ReadOptions, featuriser: Mapping[str, Any] | None) -> Dataset:
+    if is_container(path):
+        with Files(path, options) as files:
+            if path.suffix.lower() == ".npz":
+                return _imported("npz", "read_npz")(files, featuriser)
+            for telltale, module, reader in _FORMATS:
+                if files.matching(telltale):
+                    return _imported(module, reader)(files, featuriser)
+    return _imported("user_tables", "read_user_tables")(path, options, featuriser)
+
+
+def _imported(module: str, function: str) -> Callable[..., Dataset]:
+    return getattr(import_module(f"ugcl_jax.data.{module}"), function)

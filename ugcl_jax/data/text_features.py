@@ -1,0 +1,139 @@
+"""Features of short texts: character statistics, patterns, and hashed n-grams and words."""
+
+import re
+import zlib
+
+import numpy as np
+from scipy import sparse
+
+from ugcl_jax.graphs.collection import offsets_of
+
+NGRAM_SIZES = (2, 3, 4)
+NGRAM_COLUMNS = 512
+WORD_COLUMNS = 256
+SHAPE_COLUMNS = 96
+# Longer texts are cut, so that one stray cell cannot dominate the time or the memory.
+MAX_CHARACTERS = 256
+
+_MARKS = ".,:-/()%@#&*+="
+_LENGTH_BINS = (1, 2, 3, 5, 8, 12, 18, 28)
+_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+# Matched against lower-case text in which every digit is 0.
+_PATTERNS = tuple(
+    re.compile(pattern)
+    for pattern in (
+        r"^0+$",  # a whole number
+        r"^[^0]{0,4}0[0.,]*[^0]{0,2}$",  # a number, perhaps with a unit
+        r"0[.,]00(?!0)",  # holds an amount with cents
+        r"^[^0]{0,4}[0.,]*0[.,]00$",  # is one
+        r"0[.,]000(?!0)",  # thousands
+        r"^[-(]\D{0,4}0|0-$",  # negative
+        r"[$€£¥₹]",
+        rf"00?([-/.])00?(?:\1)00|0[-/ ]?{_MONTH}[-/ ,.]*00|{_MONTH}\.? ?00?, ?00",  # a date
+        r"0:00",  # a time
+        r"000[- )]+000|0{7}",  # a telephone or other long number
+        r"(?<!0)00000(?!0)",  # a postcode
+        r"^0+ ?x$|^x ?0+$",  # a multiplier
+        r"www|\.com|[a-z]@[a-z]",
+        r"^0",
+        r"0$",
+        r": ?$",
+    )
+)
+_WORD = re.compile(r"[^\W\d_]+")
+_AMOUNT = re.compile(r"(?<![\d.,])(\d{1,3}(?:[.,]\d{3}){1,4}|\d{1,12})(?:[.,](\d\d?))?\D{0,3}$")
+
+
+def text_features(texts: list[str]) -> sparse.csr_array:
+    """(len(texts), F) float32, each value of order one."""
+    texts = [" ".join(text[:MAX_CHARACTERS].split()) for text in texts]
+    folded = [re.sub(r"\d", "0", text.lower()) for text in texts]
+    words = [_WORD.findall(text) for text in folded]
+    blocks = [
+        sparse.csr_array(_statistics(texts)),
+        sparse.csr_array(_patterns(folded)),
+        _hashed_ngrams(folded),
+        _hashed_tokens(words, WORD_COLUMNS),
+        _hashed_tokens([_shapes(text) for text in folded], SHAPE_COLUMNS),
+    ]
+    return sparse.hstack(blocks, format="csr", dtype=np.float32)
+
+
+def amount_in(text: str) -> float:
+    """The number that ends `text` if it has cents or thousands, as prices do; else NaN."""
+    match = _AMOUNT.search(text[-MAX_CHARACTERS:])
+    if match is None or (match[2] is None and match[1].isdigit()):
+        return np.nan
+    return float(f"{re.sub('[.,]', '', match[1])}.{match[2] or 0}")
+
+
+def _code_points(texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Every character of `texts` as a number, and the text that it belongs to."""
+    codes = np.frombuffer("".join(texts).encode("utf-32-le", "replace"), "<u4")
+    return codes, np.repeat(np.arange(len(texts)), [len(text) for text in texts])
+
+
+def _statistics(texts: list[str]) -> np.ndarray:
+    codes, owners = _code_points(texts)
+    distinct, position = np.unique(codes, return_inverse=True)
+    tests = (str.isdigit, str.isalpha, str.isupper, str.isspace, *(m.__eq__ for m in _MARKS))
+    counts = np.zeros((len(texts), len(tests)))
+    for column, test in enumerate(tests):
+        passes = np.array([test(chr(code)) for code in distinct], bool)
+        counts[:, column] = np.bincount(owners[passes[position]], minlength=len(texts))
+    lengths = np.bincount(owners, minlength=len(texts))
+    return np.column_stack(
+        [
+            counts[:, :4] / np.maximum(lengths, 1)[:, None],
+            np.log1p(counts[:, :4]) / 3,
+            counts[:, 4:] > 0,
+            np.eye(len(_LENGTH_BINS) + 1)[np.digitize(lengths, _LENGTH_BINS)],
+        ]
+    ).astype(np.float32)
+
+
+def _patterns(folded: list[str]) -> np.ndarray:
+    # Folding the digits makes many texts equal.
+    found = {text: [p.search(text) is not None for p in _PATTERNS] for text in set(folded)}
+    return np.array([found[text] for text in folded], np.float32)
+
+
+def _shapes(folded: str) -> list[str]:
+    """The outline of the whole text and of each word with a digit: `rm 00.00` has `a 0.0`."""
+    outline = _WORD.sub("a", folded)
+    numbers = [word for word in outline.split() if "0" in word]
+    return ["^" + re.sub(r"0+", "0", re.sub(r"a( a)+", "a a", outline)), *numbers]
+
+
+def _hashed_ngrams(folded: list[str]) -> sparse.csr_array:
+    # Spaces are dropped because OCR adds and loses them freely.
+    codes, owners = _code_points([f"^{text.replace(' ', '')}$" for text in folded])
+    rows, hashes = [], []
+    rolling = codes.astype(np.uint64)
+    for size in range(2, max(NGRAM_SIZES) + 1):
+        rolling = _mixed(rolling[:-1]) + codes[size - 1 :]
+        if size in NGRAM_SIZES:
+            inside = owners[: len(rolling)] == owners[size - 1 :]
+            rows.append(owners[size - 1 :][inside])
+            hashes.append(_mixed(rolling[inside]))
+    return _unit_rows(np.concatenate(rows), np.concatenate(hashes), len(folded), NGRAM_COLUMNS)
+
+
+def _mixed(values: np.ndarray) -> np.ndarray:
+    """A fixed scrambling of 64-bit numbers; Python's own `hash` differs between processes."""
+    values = values * np.uint64(0x9E3779B97F4A7C15)
+    return values ^ (values >> np.uint64(32))
+
+
+def _hashed_tokens(tokens: list[list[str]], width: int) -> sparse.csr_array:
+    hashes = [zlib.crc32(token.encode(errors="replace")) for row in tokens for token in row]
+    rows = np.repeat(np.arange(len(tokens)), [len(row) for row in tokens])
+    return _unit_rows(rows, np.array(hashes, np.uint64), len(tokens), width)
+
+
+def _unit_rows(rows: np.ndarray, hashes: np.ndarray, count: int, width: int) -> sparse.csr_array:
+    """Which of `width` buckets each row's hashes fall in, scaled so that a row has length one."""
+    cells = np.unique(rows * width + (hashes % np.uint64(width)).astype(np.int64))
+    sizes = np.bincount(cells // width, minlength=count)
+    values = np.repeat(np.maximum(sizes, 1) ** -0.5, sizes).astype(np.float32)
+    return sparse.csr_array((values, cells % width, offsets_of(sizes)), shape=(count, width))
