@@ -1,0 +1,184 @@
+"""From the bytes of a text file or a workbook to rows of text cells."""
+
+import codecs
+import csv
+import datetime
+import io
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any, NamedTuple
+
+from ugcl_jax.data.limits import check_limit
+from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.errors import InputError
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16, whose mark starts this one.
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_OLD_EXCEL = b"\xd0\xcf\x11\xe0"
+_BYTES_PER_CELL = 500  # What openpyxl holds for a cell, even an empty one, over both readings.
+
+
+class Row(NamedTuple):
+    """The stripped cells of a row, and the line of the file on which it starts."""
+
+    line: int
+    cells: list[str]
+
+
+def is_workbook(content: bytes) -> bool:
+    return content.startswith(b"PK\x03\x04")
+
+
+def decode(name: str, content: bytes) -> str:
+    """`content` as text with Unix line ends: UTF-8, -16 or -32, or else Windows-1252."""
+    if content.startswith(_OLD_EXCEL):
+        raise InputError(f"{name} is an old or password-protected workbook; save it as xlsx or CSV")
+    encoding = next((e for mark, e in _BYTE_ORDER_MARKS if content.startswith(mark)), None)
+    if encoding is None and 4 * content[:256].count(0) > len(content[:256]):
+        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
+    try:
+        text = content.decode(encoding or "utf-8")
+    except UnicodeDecodeError:
+        if encoding:
+            raise InputError(f"{name} is damaged or not text; save it as UTF-8") from None
+        # Line by line, since rows are often appended by a program with another encoding.
+        text = "".join(map(_decode_line, content.splitlines(keepends=True)))
+    if "\0" in text:
+        raise InputError(f"{name} is damaged or not text; save it as UTF-8")
+    return re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "").removesuffix("\x1a")
+
+
+def _decode_line(line: bytes) -> str:
+    try:
+        return line.decode()
+    except UnicodeDecodeError:
+        return line.decode("cp1252", errors="replace")
+
+
+def _split(text: str, delimiter: str, **dialect: Any) -> Iterator[Row]:
+    """The rows that have any cell. `line` stays correct after a cell with line breaks."""
+    if delimiter == " ":
+        lines = enumerate(text.split("\n"), 1)
+        yield from (Row(at, line.split()) for at, line in lines if line.strip())
+        return
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, **dialect)
+    line = 1
+    try:
+        for cells in reader:
+            if cells and not (len(cells) == 1 and cells[0].isspace()):
+                yield Row(line, [cell.strip() for cell in cells])
+            line = reader.line_num + 1
+    except csv.Error:
+        raise _UnclosedQuoteError(line) from None
+
+
+class _UnclosedQuoteError(Exception):
+    """Its argument is the line on which the quote opens."""
+
+
+def first_rows(text: str, delimiter: str, count: int) -> list[Row]:
+    """Up to `count` rows as `delimiter` would split them, to judge whether it is the right one."""
+    rows: list[Row] = []
+    with suppress(_UnclosedQuoteError):
+        for row in islice(_split(text, delimiter), count):
+            rows.append(row)
+    return rows
+
+
+def text_rows(name: str, text: str, delimiter: str, width: int) -> list[Row]:
+    """All rows of a table with `width` columns."""
+    if delimiter == "\t":
+        # Tesseract and many scripts write TSV in which a quote is an ordinary character.
+        with suppress(_UnclosedQuoteError):
+            return _quoted_rows(text, delimiter, width, strict=True)
+        with suppress(_UnclosedQuoteError):
+            return list(_split(text, delimiter, quoting=csv.QUOTE_NONE))
+    try:
+        return _quoted_rows(text, delimiter, width, strict=False)
+    except _UnclosedQuoteError as error:
+        raise InputError(
+            f"{name}, line {error.args[0]}: a quote is never closed, or a cell is far too long; "
+            'put the cell in quotes and write each quote inside it as ""'
+        ) from None
+
+
+def _quoted_rows(text: str, delimiter: str, width: int, *, strict: bool) -> list[Row]:
+    rows = list(_split(text, delimiter, strict=strict))
+    if '"' in text:
+        for line, cells in rows:
+            for cell in cells:
+                # A cell that holds a line break and a row's worth of delimiters has swallowed rows.
+                if "\n" in cell and cell.count(delimiter) >= width - 1:
+                    raise _UnclosedQuoteError(line)
+    return rows
+
+
+def sheet_rows(name: str, content: bytes, options: ReadOptions) -> dict[str, list[Row]]:
+    """The rows of the sheet `options.sheet`, or of every visible sheet, by its title."""
+    book = _open_workbook(name, content, options, values=True)
+    sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    if options.sheet is not None:
+        wanted = options.sheet.strip().casefold()
+        sheets = [s for s in book.worksheets if s.title.strip().casefold() == wanted]
+        if not sheets:
+            raise InputError(
+                f"{name} has no sheet {options.sheet!r}; give --sheet one of {book.sheetnames}"
+            )
+    formulas = _open_workbook(name, content, options, values=False)
+    return {s.title: _rows_of(name, s, formulas[s.title], options) for s in sheets}
+
+
+def _open_workbook(name: str, content: bytes, options: ReadOptions, *, values: bool) -> Any:
+    import openpyxl  # Slow to import, and most files are text.
+
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+        check_limit("bytes", size, name, options)
+        with warnings.catch_warnings(action="ignore"):  # They concern styles, never values.
+            return openpyxl.load_workbook(io.BytesIO(content), data_only=values)
+    except InputError:
+        raise
+    except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise.
+        raise InputError(f"{name} is not a readable workbook; save it as xlsx or CSV") from error
+
+
+def _rows_of(name: str, sheet: Any, formulas: Any, options: ReadOptions) -> list[Row]:
+    where = f"{name}, sheet {sheet.title!r} with cells in {sheet.dimensions}"
+    check_limit("bytes", sheet.max_row * sheet.max_column * _BYTES_PER_CELL, where, options)
+    grid = [[_cell_text(cell) for cell in row] for row in sheet.iter_rows()]
+    for row in formulas.iter_rows():
+        for cell in row:
+            result = sheet.cell(cell.row, cell.column)
+            if cell.data_type == "f" and result.value is None and result.data_type == "n":
+                raise InputError(
+                    f"{name}: cell {cell.coordinate} of sheet {sheet.title!r} is a formula "
+                    "without a result; open the file in a spreadsheet program and save it"
+                )
+    for merged in sheet.merged_cells.ranges:  # Cells merged downwards show one value for all.
+        for at in range(merged.min_row, min(merged.max_row, len(grid))):
+            grid[at][merged.min_col - 1] = grid[merged.min_row - 1][merged.min_col - 1]
+    return [Row(line, cells) for line, cells in enumerate(grid, 1) if any(cells)]
+
+
+def _cell_text(cell: Any) -> str:
+    """What a cell shows, with numbers at full precision."""
+    value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.datetime):
+        return value.isoformat(sep=" ").removesuffix(" 00:00:00")
+    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+        digits = len(cell.number_format) if set(cell.number_format) == {"0"} else 1
+        return f"{int(value):0{digits}d}"  # The format 000 shows 7 as 007.
+    return str(value).strip()

@@ -1,0 +1,68 @@
+"""The headers that users' tables may have, by the role of the column."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+SPELLINGS: dict[str, tuple[str, ...]] = {
+    role: tuple(spellings.split())
+    for role, spellings in {
+        "label": "label labels class class_label class_name target category aromatic_count",
+        "split": "split set subset partition",
+        "task": "task task_id",
+        "smiles": "smiles canonical_smiles cano_smiles isomeric_smiles smiles_string smile smi",
+        "molecule": "id mol_id molecule_id compound_id cid name molecule_name compound_name",
+        "node": "id node node_id vertex",
+        "source": "source src from source_id node_1 id_1",
+        "target": "target dst to target_id node_2 id_2",
+        "weight": "weight weights edge_weight",
+        "graph": "graph graph_id",
+        "document": "document document_id doc doc_id file file_name image receipt receipt_id",
+        "page": "page page_num page_number",
+        "box": "id box_id",
+        "text": "text word transcript",
+        "x0": "x0 x_min",
+        "y0": "y0 y_min",
+        "x1": "x1 x_max",
+        "y1": "y1 y_max",
+        "left": "left",
+        "top": "top",
+        "width": "width",
+        "height": "height",
+    }.items()
+}
+"""Each role's spellings, the usual one first."""
+
+SPLIT_SPELLINGS = {
+    "train": ("train", "training"),
+    "valid": ("valid", "validation", "val", "dev"),
+    "test": ("test", "testing"),
+}
+
+
+def folded(text: str) -> str:
+    """`text` without its case and spacing."""
+    return "".join(unicodedata.normalize("NFKC", text).casefold().replace("_", " ").split())
+
+
+def bare(header: str) -> str:
+    """`header` without case, spacing and punctuation: `# Node-ID` gives `nodeid`."""
+    return re.sub(r"\W", "", folded(header))
+
+
+_RANKS = {
+    role: {bare(spelling): rank for rank, spelling in enumerate(spellings)}
+    for role, spellings in SPELLINGS.items()
+}
+
+
+def matches(headers: Iterable[str], role: str) -> list[int]:
+    """Positions of the `headers` that spell `role`, in the order of its spellings."""
+    ranks = _RANKS[role]
+    found = [(ranks[key], at) for at, key in enumerate(map(bare, headers)) if key in ranks]
+    return [at for _, at in sorted(found)]
+
+
+def has_roles(headers: list[str], *roles: str) -> bool:
+    """Whether `headers` spell every one of `roles`."""
+    return all(matches(headers, role) for role in roles)

@@ -1,0 +1,266 @@
+"""Molecules from SMILES tables, `.smi` and `.sdf` files, and Python sequences."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rdkit import Chem, RDConfig, rdBase
+
+from ugcl_jax.data.atoms import AROMATIC_COLUMN, molecule_graphs
+from ugcl_jax.data.cells import decode
+from ugcl_jax.data.checks import check_kind
+from ugcl_jax.data.dataset import Dataset, Unreadable
+from ugcl_jax.data.featureless import with_fallback
+from ugcl_jax.data.files import Files
+from ugcl_jax.data.headers import has_roles, matches
+from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.data.tables import (
+    Layout,
+    Table,
+    notify,
+    parse_table,
+    quoted,
+    single_file,
+    text_array,
+)
+from ugcl_jax.errors import InputError
+
+KIND = "molecules"
+MAX_ATOMS = 2000
+"""Far above any small molecule. RDKit's recursion overflows the stack on much longer chains."""
+_SDF_FIELD = re.compile(r"^>[^<\n]*<([^>\n]+)>.*\n((?:.+\n)*)", re.MULTILINE)
+
+
+class _InvalidMoleculeError(Exception):
+    """Its argument is the reason."""
+
+
+def read_molecules(
+    path: Path | str, options: ReadOptions, featuriser: Mapping[str, Any] | None = None
+) -> Dataset:
+    """The molecules in a table with a SMILES column, a `.smi` file or an `.sdf` file."""
+    with Files(Path(path), options) as files:
+        return parse_molecules(*single_file(files), options, featuriser)
+
+
+def parse_molecules(
+    name: str, content: bytes, options: ReadOptions, featuriser: Mapping[str, Any] | None = None
+) -> Dataset:
+    """`read_molecules` for the bytes of a file called `name`."""
+    suffix = Path(name).suffix.lower()
+    if suffix == ".sdf":
+        return _sdf_dataset(name, decode(name, content), options, featuriser)
+    layout = Layout("a 'smiles' column", lambda cells: has_roles(cells, "smiles"), is_smiles_row)
+    if suffix != ".smi":
+        return table_molecules(parse_table(name, content, options, layout), options, featuriser)
+    return table_molecules(_smi_table(name, content, options, layout), options, featuriser)
+
+
+def molecules_dataset(
+    smiles: Iterable[str],
+    labels: Iterable[object] | None = None,
+    *,
+    ids: Iterable[object] | None = None,
+    name: str = "molecules",
+    options: ReadOptions | None = None,
+    featuriser: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """A dataset from SMILES strings. A label that is None, NaN or empty means unlabelled."""
+    given = {"smiles": smiles, "label": labels, "id": ids}
+    columns = {}
+    for header, values in given.items():
+        if isinstance(values, str):
+            raise InputError(f"{name}: {header} is one string; give a list with one per molecule")
+        if values is not None:
+            columns[header] = [_as_cell(value) for value in values]
+    if len({len(cells) for cells in columns.values()}) > 1:
+        counts = ", ".join(f"{len(cells)} for {header}" for header, cells in columns.items())
+        raise InputError(f"{name}: the numbers of values differ ({counts}); give one per molecule")
+    table = Table(name, list(columns), list(columns.values()))
+    return table_molecules(table, options or ReadOptions(), featuriser)
+
+
+def nci_demo() -> Dataset:
+    """The NCI molecules that RDKit ships, labelled by their number of aromatic atoms.
+
+    The atoms' aromatic flag is withheld, since the label is its sum. The few rows that RDKit
+    itself rejects are listed in `unreadable`.
+    """
+    lines = (Path(RDConfig.RDDataDir) / "NCI" / "first_5K.smi").read_text().splitlines()
+    table = Table("NCI molecules", ["smiles", "id"], list(zip(*map(str.split, lines), strict=True)))
+    dataset = _dataset(table, None, *_parse_column(table.columns[0]), ReadOptions(), None)
+    flags = dataset.graphs.features[:, AROMATIC_COLUMN]
+    counts = np.add.reduceat(flags, dataset.graphs.offsets[:-1]).astype(int)
+    return _with_features(replace(dataset, labels=text_array(counts)), "atoms", aromatic_flag=False)
+
+
+def is_smiles_row(cells: list[str]) -> bool:
+    """Whether a row starts with a molecule, as in a file without a header."""
+    return len(cells[0]) > 1 and not _parse_column(cells[:1])[1]
+
+
+def table_molecules(
+    table: Table, options: ReadOptions, featuriser: Mapping[str, Any] | None = None
+) -> Dataset:
+    """The molecules of a table. Without a header, SMILES are its first column."""
+    check_kind(featuriser, KIND, table.name)
+    smiles = table.find("smiles") or 0
+    label = table.label_column(options.label)
+    if label is None and len(table.headers) == 2:
+        other = [table.headers[1 - smiles]]
+        if other != [""] and not any(matches(other, r) for r in ("molecule", "split", "task")):
+            label = 1 - smiles
+    parsed = _parse_column(table.columns[smiles])
+    return _reported(table, _dataset(table, label, *parsed, options, featuriser), options)
+
+
+def _as_cell(value: object) -> str:
+    absent = value is None or (isinstance(value, float | np.floating) and np.isnan(value))
+    return "" if absent else str(value).strip()
+
+
+def _smi_table(name: str, content: bytes, options: ReadOptions, layout: Layout) -> Table:
+    """A line is a SMILES and a name, which may hold spaces, unless a header names the columns."""
+    lines = enumerate(decode(name, content).split("\n"), 1)
+    rows = {at: line for at, line in lines if line.strip()}
+    if options.label or any(layout.is_header(line.split()) for line in list(rows.values())[:1]):
+        return parse_table(name, content, options, layout)
+    cells = {at: [*row.split(maxsplit=1), ""] for at, row in rows.items() if row[0] != "#"}
+    columns = [[row[at].strip() for row in cells.values()] for at in (0, 1)]
+    return Table(name, ["smiles", "id"], [*columns], list(cells))
+
+
+def _sdf_dataset(
+    name: str, text: str, options: ReadOptions, featuriser: Mapping[str, Any] | None
+) -> Dataset:
+    """Records are rows and their data fields are columns; a record's title is its default id."""
+    check_kind(featuriser, KIND, name)
+    records = re.split(r"^\$\$\$\$.*\n?", text + "\n", flags=re.MULTILINE)
+    records = records if records[-1].strip() else records[:-1]
+    fields = [{key: value.strip() for key, value in _SDF_FIELD.findall(r)} for r in records]
+    headers = list(dict.fromkeys(key for record in fields for key in record))
+    columns = [[record.get(header, "") for record in fields] for header in headers]
+    if not matches(headers, "molecule"):
+        headers.append("id")
+        columns.append([record.partition("\n")[0].strip() for record in records])
+    table = Table(name, headers, [*columns])
+    label = table.label_column(options.label)
+    parsed = _parse_column(records, mol_blocks=True)
+    return _reported(table, _dataset(table, label, *parsed, options, featuriser), options)
+
+
+def _parse_column(
+    cells: Iterable[str], *, mol_blocks: bool = False
+) -> tuple[dict[int, tuple[Any, str]], dict[int, str]]:
+    """By row: the valid molecules with their canonical SMILES, and why the others are invalid."""
+    parse = _parse_mol_block if mol_blocks else _parse_smiles
+    valid, invalid = {}, {}
+    with rdBase.BlockLogs():
+        for row, cell in enumerate(cells):
+            try:
+                valid[row] = parse(cell)
+            except _InvalidMoleculeError as error:
+                invalid[row] = str(error)
+    return valid, invalid
+
+
+def _parse_smiles(smiles: str) -> tuple[Any, str]:
+    # RDKit would read both as molecules: nothing, or the part before the space.
+    if not smiles:
+        raise _InvalidMoleculeError("the SMILES is empty")
+    if not re.fullmatch(r"[!-~]+", smiles):
+        raise _InvalidMoleculeError(f"SMILES {quoted(smiles)} has a space or a foreign character")
+    if len(smiles) > MAX_ATOMS:
+        _check_size(Chem.MolFromSmiles(smiles, sanitize=False))
+    molecule = Chem.MolFromSmiles(smiles)
+    if molecule is None:
+        raise _InvalidMoleculeError(f"{quoted(smiles)} is not a valid SMILES")
+    canonical = Chem.MolToSmiles(molecule)
+    # Needless brackets, as in [CH4], change an atom's implicit valence and so its features.
+    if smiles.count("[") != canonical.count("["):
+        molecule = Chem.MolFromSmiles(canonical) or molecule
+    return molecule, canonical
+
+
+def _parse_mol_block(record: str) -> tuple[Any, str]:
+    try:
+        _check_size(Chem.MolFromMolBlock(record, sanitize=False))
+        molecule = Chem.MolFromMolBlock(record)
+    except (RuntimeError, ValueError, IndexError):  # RDKit's failed checks on a damaged record.
+        molecule = None
+    if molecule is None or molecule.GetNumAtoms() == 0:
+        raise _InvalidMoleculeError("the record is not a valid molecule")
+    # By way of SMILES, so that a molecule has the same features in every format.
+    return _parse_smiles(Chem.MolToSmiles(molecule))
+
+
+def _check_size(molecule: Any) -> None:
+    if molecule is not None and molecule.GetNumAtoms() > MAX_ATOMS:
+        raise _InvalidMoleculeError(f"the molecule has more than {MAX_ATOMS:,} atoms")
+
+
+def _dataset(
+    table: Table,
+    label: int | None,
+    valid: dict[int, tuple[Any, str]],
+    invalid: dict[int, str],
+    options: ReadOptions,
+    featuriser: Mapping[str, Any] | None,
+) -> Dataset:
+    if len(table) == 0:
+        raise InputError(f"{table.name} holds no molecules; add a row for each")
+    rows = np.fromiter(valid, np.int64, len(valid))
+    ids = table.ids(next((c for c in matches(table.headers, "molecule") if c != label), None))
+    keys = text_array(canonical for _, canonical in valid.values())
+    split, task = table.split(label), table.task(label)
+    dataset = Dataset(
+        "graphs",
+        molecule_graphs([molecule for molecule, _ in valid.values()]),
+        labels=table.labels(label)[rows],
+        ids=ids[rows],
+        rows=rows + 1,
+        name=table.name,
+        feature_note="",
+        featuriser={},
+        split=None if split is None else split[rows],
+        task=None if task is None else task[rows],
+        groups=np.unique(keys, return_inverse=True)[1],
+        keys=keys,
+        unreadable=tuple(Unreadable(row + 1, ids[row], why) for row, why in invalid.items()),
+    )
+    if featuriser is not None:
+        return _with_features(dataset, featuriser["features"], featuriser["aromatic_flag"])
+    if options.features not in ("auto", "constant", "degree"):
+        raise InputError(f"{table.name} holds molecules; set features to auto, degree or constant")
+    features = "atoms" if options.features == "auto" else options.features
+    return _with_features(dataset, features, options.aromatic_flag)
+
+
+def _with_features(dataset: Dataset, features: str, aromatic_flag: bool) -> Dataset:
+    """`dataset`, which has all 74 atom features, with those that were asked for."""
+    graphs, note = dataset.graphs, "74 atom features"
+    if features != "atoms":
+        graphs, note = with_fallback(graphs, features)
+    elif not aromatic_flag:
+        graphs = replace(graphs, features=np.delete(graphs.features, AROMATIC_COLUMN, axis=1))
+        note = "73 atom features, the aromatic flag withheld"
+    featuriser = {"kind": KIND, "features": features, "aromatic_flag": aromatic_flag}
+    return replace(dataset, graphs=graphs, feature_note=note, featuriser=featuriser)
+
+
+def _reported(table: Table, dataset: Dataset, options: ReadOptions) -> Dataset:
+    """`dataset`, after a warning or an error about its unreadable rows."""
+    if not dataset.unreadable:
+        return dataset
+    first, count = dataset.unreadable[0], len(dataset.unreadable)
+    if options.strict:
+        raise table.error(first.row - 1, f"{first.reason}; correct it, or leave out --strict")
+    places = table.places([entry.row - 1 for entry in dataset.unreadable], most=20)
+    notify(
+        f"{table.name}: skipped {count:,} invalid molecule{'s' * (count > 1)} in {places}; "
+        f"in row {first.row}, {first.reason}"
+    )
+    return dataset

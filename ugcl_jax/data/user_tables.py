@@ -1,0 +1,53 @@
+"""Users' own tables: which kind a path holds, and its reader.
+
+The molecule reader is imported only when it is needed, because it brings RDKit with it.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.document_tables import is_document_header, table_documents
+from ugcl_jax.data.files import Files, is_container
+from ugcl_jax.data.graph_tables import folder_graphs, table_files
+from ugcl_jax.data.headers import has_roles
+from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.data.tables import Layout, data_files, parse_table, single_file
+
+
+def _is_smiles_row(cells: list[str]) -> bool:
+    from ugcl_jax.data.molecules import is_smiles_row
+
+    return is_smiles_row(cells)
+
+
+_LAYOUT = Layout(
+    "a 'smiles' column (molecules) or the columns document, x0, y0, x1, y1 and text (documents); "
+    "for a graph, give the folder that holds nodes.csv and edges.csv",
+    lambda cells: has_roles(cells, "smiles") or is_document_header(cells),
+    _is_smiles_row,
+)
+
+
+def read_user_tables(
+    path: Path | str, options: ReadOptions, featuriser: Mapping[str, Any] | None = None
+) -> Dataset:
+    """The molecules or documents in a file, or the graphs in a folder or an archive of tables.
+
+    A folder or an archive that holds one table and no graph is read as that table.
+    """
+    with Files(Path(path), options) as files:
+        if is_container(files.path) and (len(data_files(files)) != 1 or table_files(files)):
+            return folder_graphs(files, featuriser)
+        name, content = single_file(files)
+    if Path(name).suffix.lower() in (".smi", ".sdf"):
+        from ugcl_jax.data.molecules import parse_molecules
+
+        return parse_molecules(name, content, options, featuriser)
+    table = parse_table(name, content, options, _LAYOUT)
+    if is_document_header(table.headers):
+        return table_documents(table, options, featuriser)
+    from ugcl_jax.data.molecules import table_molecules
+
+    return table_molecules(table, options, featuriser)
