@@ -53,6 +53,17 @@ def check_finite(values: Features, where: str, first_row: int = 1) -> None:
         )
 
 
+def check_weights(weights: np.ndarray, where: str, first_row: int = 1) -> None:
+    """Refuse an edge weight that could not be normalised by a degree."""
+    is_sound = (weights >= 0) & (weights <= np.finfo(np.float32).max)
+    if not is_sound.all():
+        row = is_sound.argmin()
+        raise InputError(
+            f"{where}, row {row + first_row}: the weight is {weights[row]}; "
+            "use a finite number that is not negative"
+        )
+
+
 def check_within_graphs(
     edges: np.ndarray, owners: np.ndarray, where: str, first_row: int = 1
 ) -> None:

@@ -71,6 +71,7 @@ class Files:
 
     def __exit__(self, *_: object) -> None:
         self._opened.close()
+        self._members.clear()  # they would keep a nested archive's bytes alive
 
     @property
     def name(self) -> str:
@@ -85,6 +86,10 @@ class Files:
     def where(self, name: str) -> str:
         """How a message names a member."""
         return str(self.path) if self._is_single else f"{self.path}/{name}"
+
+    def size(self, name: str) -> int:
+        """The bytes that a member declares, before any gzip of its own is undone."""
+        return self._members[name].size
 
     def matching(self, pattern: str) -> list[str]:
         """Members whose last path parts match a regular expression, in any letter case."""

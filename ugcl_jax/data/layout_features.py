@@ -61,7 +61,7 @@ def layout_features(
         np.log1p(np.bincount(lines)[lines] - 1) / 2,
         neighbours < 0,
         np.where(neighbours < 0, 0, np.column_stack(gaps)),
-        *_amount_features(amounts, pages, page_offsets, y),
+        _amount_features(amounts, page_offsets, y),
     ]
     return np.column_stack(columns).astype(np.float32)
 
@@ -91,9 +91,7 @@ def _one_hot(values: np.ndarray, edges: tuple[int, ...]) -> np.ndarray:
     return np.digitize(values, edges)[:, None] == np.arange(len(edges))
 
 
-def _amount_features(
-    amounts: np.ndarray, pages: np.ndarray, page_offsets: np.ndarray, y: np.ndarray
-) -> list[np.ndarray]:
+def _amount_features(amounts: np.ndarray, page_offsets: np.ndarray, y: np.ndarray) -> np.ndarray:
     """How each amount compares with the page's others, which no text shows by itself."""
     columns = np.zeros((len(amounts), 14), np.float32)
     for start, end in pairwise(page_offsets):
@@ -102,7 +100,7 @@ def _amount_features(
             held = held[np.argsort(y[held], kind="stable")]
             columns[held, :-1] = _compared(amounts[held])
     columns[:, -1] = amounts == 0
-    return [columns]
+    return columns
 
 
 def _compared(amounts: np.ndarray) -> np.ndarray:

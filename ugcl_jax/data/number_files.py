@@ -8,6 +8,7 @@ from typing import NoReturn
 import numpy as np
 import pandas as pd
 
+from ugcl_jax.data.checks import check_length
 from ugcl_jax.data.files import Files
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.errors import InputError
@@ -45,6 +46,18 @@ def read_numbers(
         parts.append(values)
         row += len(values)
     return np.concatenate(parts) if parts else np.empty((0, columns or 1), dtype)
+
+
+def read_optional(
+    files: Files, file: str, dtype: type[np.number], rows: int, unit: str
+) -> np.ndarray | None:
+    """The numbers of a file with a row per `unit`, or None if there is no such file."""
+    name = files.find(file)
+    if name is None:
+        return None
+    values = read_numbers(files, name, dtype)
+    check_length(values, rows, unit, files.where(name))
+    return values
 
 
 def _whole_lines(chunks: Iterator[bytes], keep_blank_end: bool) -> Iterator[bytes]:

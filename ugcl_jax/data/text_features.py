@@ -133,7 +133,8 @@ def _hashed_tokens(tokens: list[list[str]], width: int) -> sparse.csr_array:
 
 def _unit_rows(rows: np.ndarray, hashes: np.ndarray, count: int, width: int) -> sparse.csr_array:
     """Which of `width` buckets each row's hashes fall in, scaled so that a row has length one."""
-    cells = np.unique(rows * width + (hashes % np.uint64(width)).astype(np.int64))
+    cells = np.sort(rows * width + (hashes % np.uint64(width)).astype(np.int64))
+    cells = cells[np.diff(cells, prepend=-1) > 0]  # several times faster than np.unique
     sizes = np.bincount(cells // width, minlength=count)
     values = np.repeat(np.maximum(sizes, 1) ** -0.5, sizes).astype(np.float32)
     return sparse.csr_array((values, cells % width, offsets_of(sizes)), shape=(count, width))

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from ugcl_jax.data.arrays import GraphArrays, arrays_dataset, as_text
-from ugcl_jax.data.checks import check_length, check_range, check_within_graphs
+from ugcl_jax.data.checks import check_range, check_within_graphs
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.files import Files
 from ugcl_jax.data.limits import check_limit
-from ugcl_jax.data.number_files import read_numbers
+from ugcl_jax.data.number_files import read_numbers, read_optional
 from ugcl_jax.errors import InputError
 
 
@@ -20,18 +20,11 @@ def read_tu(files: Files, featuriser: Mapping[str, Any] | None = None) -> Datase
     labels = _graph_labels(files, prefix, required=featuriser is None)
     owners, graph_count = _owners(files, prefix, labels)
     edges = _edges(files, prefix, owners)
-
-    def optional(part: str, dtype: type[np.number], count: int, unit: str) -> np.ndarray | None:
-        name = files.find(f"{prefix}_{part}.txt")
-        if name is None:
-            return None
-        values = read_numbers(files, name, dtype)
-        check_length(values, count, unit, files.where(name))
-        return values
-
-    node_labels = optional("node_labels", np.int32, len(owners), "node")
-    attributes = optional("node_attributes", np.float32, len(owners), "node")
-    edge_labels = optional("edge_labels", np.int32, len(edges), "edge")
+    node_labels = read_optional(files, f"{prefix}_node_labels.txt", np.int32, len(owners), "node")
+    attributes = read_optional(
+        files, f"{prefix}_node_attributes.txt", np.float32, len(owners), "node"
+    )
+    edge_labels = read_optional(files, f"{prefix}_edge_labels.txt", np.int32, len(edges), "edge")
     if (np.diff(owners) < 0).any():
         order = np.argsort(owners, kind="stable")
         edges = np.argsort(order)[edges]
