@@ -197,6 +197,10 @@ class Items:
         """Some of the items, by mask or position, over the same graphs."""
         return replace(self, index=self.index[chosen], labels=self.labels[chosen])
 
+    def unlabelled(self) -> "Items":
+        """The same items with their labels withheld."""
+        return replace(self, labels=np.full(len(self), "", object))
+
     def compact(self) -> "Items":
         """The same items with only the graphs that hold one, each graph once."""
         owners = self.owners

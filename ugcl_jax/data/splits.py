@@ -1,0 +1,82 @@
+"""Seeded splits into training, validation and test items."""
+
+import numpy as np
+
+from ugcl_jax.data.dataset import Dataset
+
+PARTS = TRAIN, VALID, TEST = "train", "valid", "test"
+GIVEN_VALID_SHARE = 0.2
+"""Where the data gives training and test items only, this share of the former validates."""
+
+
+def random_split(
+    dataset: Dataset, used: np.ndarray, shares: tuple[float, float], seed: int
+) -> np.ndarray:
+    """(K,) each item's part, empty outside the mask `used`, for validation and test `shares`.
+
+    Each class is split on its own. One of three or more gives validation and test at least an
+    item each, unless the share is zero; a smaller one only trains.
+    """
+    units, strata = _shuffled_units(dataset, used, seed)
+    parts = np.full(units.max() + 2, "", object)
+    for members in strata:
+        valid, test = (
+            max(round(share * len(members)), 1) if share and len(members) >= 3 else 0
+            for share in shares
+        )
+        test = min(test, len(members) - 1 - bool(valid))
+        valid = min(valid, len(members) - 1 - test)
+        parts[members] = np.repeat([TEST, VALID, TRAIN], [test, valid, len(members) - valid - test])
+    return parts[units]
+
+
+def fold_split(dataset: Dataset, used: np.ndarray, folds: int, fold: int, seed: int) -> np.ndarray:
+    """Like `random_split`, but `fold` of so many `folds` tests and the next one validates.
+
+    Over all folds, every item of a class of three or more is tested once. With two folds, there
+    is no validation item.
+    """
+    units, strata = _shuffled_units(dataset, used, seed)
+    parts = np.full(units.max() + 2, "", object)
+    dealt = 0
+    for members in strata:
+        parts[members] = TRAIN
+        if len(members) >= 3:
+            places = (np.arange(len(members)) + dealt - fold) % folds
+            parts[members[places == 0]] = TEST
+            parts[members[(places == 1) & (folds > 2)]] = VALID
+            dealt += len(members)
+    return parts[units]
+
+
+def given_split(dataset: Dataset, used: np.ndarray, seed: int) -> np.ndarray:
+    """The data's own split. If that has no validation items, they are cut from training."""
+    assert dataset.split is not None
+    parts = np.where(used, dataset.split, "").astype(object)
+    training = parts == TRAIN
+    if training.any() and not (parts == VALID).any():
+        parts[training] = random_split(dataset, training, (GIVEN_VALID_SHARE, 0), seed)[training]
+    return parts
+
+
+def _shuffled_units(
+    dataset: Dataset, used: np.ndarray, seed: int
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """(K,) each item's unit, or -1, and the units of each stratum in random order.
+
+    A unit is what must stay together: a document, equal molecules, or else one item.
+    """
+    items = dataset.items()
+    whole_graphs = dataset.scenario == "nodes-in-graphs"
+    groups = items.owners if whole_graphs else items.index
+    groups = groups if dataset.groups is None else dataset.groups
+    units = np.full(len(dataset), -1)
+    first, units[used] = np.unique(groups[used], return_index=True, return_inverse=True)[1:]
+    strata = np.zeros(len(first), int)
+    if not whole_graphs:
+        strata = np.unique(dataset.labels[used][first], return_inverse=True)[1]
+    if dataset.task is not None:
+        tasks = np.unique(dataset.task[used][first], return_inverse=True)[1]
+        strata = strata * (tasks.max() + 1) + tasks
+    order = np.lexsort((np.random.default_rng(seed).random(len(first)), strata))
+    return units, np.split(order, np.flatnonzero(np.diff(strata[order])) + 1)

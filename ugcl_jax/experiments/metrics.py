@@ -1,0 +1,60 @@
+"""Scores, in per cent. What is undefined is None."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+Matrix: TypeAlias = Sequence[Sequence[float | None]]
+"""Row t holds a(t, j): the score on task j after task t, and None for j > t."""
+
+
+def accuracy(truth: np.ndarray, predicted: np.ndarray) -> float | None:
+    """The share of items that are right."""
+    return 100 * float(np.mean(truth == predicted)) if len(truth) else None
+
+
+def macro_accuracy(truth: np.ndarray, predicted: np.ndarray) -> float | None:
+    """The mean recall of the classes that are present in `truth`."""
+    groups = np.unique(truth, return_inverse=True)[1]
+    return mean(100 * np.bincount(groups, truth == predicted) / np.bincount(groups))
+
+
+def micro_f1(truth: np.ndarray, predicted: np.ndarray, classes: Sequence[str]) -> float | None:
+    """2 TP / (2 TP + FP + FN), counted over `classes`. Other labels count only as mistakes."""
+    actual, claimed = (np.isin(labels, np.array(classes, object)) for labels in (truth, predicted))
+    hits = np.sum(actual & (truth == predicted))
+    return 200 * float(hits / (actual.sum() + claimed.sum())) if actual.any() else None
+
+
+def task_score(
+    metric: str, truth: np.ndarray, predicted: np.ndarray, classes: Sequence[str]
+) -> float | None:
+    """The named metric on one task, whose own `classes` are given."""
+    if metric == "micro-f1":
+        return micro_f1(truth, predicted, classes)
+    own = np.isin(truth, np.array(classes, object))
+    return (accuracy if metric == "accuracy" else macro_accuracy)(truth[own], predicted[own])
+
+
+def average_performance(matrix: Matrix) -> float | None:
+    """AP: the mean of the last row."""
+    return mean(matrix[-1])
+
+
+def average_forgetting(matrix: Matrix) -> float | None:
+    """AF: the mean of a(T, j) - a(j, j) over j < T. Negative means forgetting."""
+    pairs = ((matrix[-1][j], matrix[j][j]) for j in range(len(matrix) - 1))
+    return mean([last - first for last, first in pairs if last is not None and first is not None])
+
+
+def mean(values: Sequence[float | None] | np.ndarray) -> float | None:
+    """The mean of the values that are defined."""
+    defined = [value for value in values if value is not None]
+    return float(np.mean(defined)) if defined else None
+
+
+def deviation(values: Sequence[float | None]) -> float | None:
+    """The sample standard deviation of the values that are defined; it takes two."""
+    defined = [value for value in values if value is not None]
+    return float(np.std(defined, ddof=1)) if len(defined) > 1 else None

@@ -1,0 +1,236 @@
+"""Packs host graphs into padded GraphsTuples of a few shapes, many batches at a time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from scipy import sparse
+
+from ugcl_jax.graphs.collection import GraphSet, csr, offsets_of, ranges
+from ugcl_jax.graphs.padded import GraphsTuple, Plan
+from ugcl_jax.graphs.sparse import Ordering, SparseMatrix
+
+EDGES_PER_NODE = 4
+"""Least room for edges, so that most molecules and documents share one shape."""
+
+
+class Shape(NamedTuple):
+    """Room in a batch for nodes, edges and the stored entries of sparse features."""
+
+    nodes: int
+    edges: int
+    entries: int
+
+
+class Packed(NamedTuple):
+    """A padded graph, its plan, and (N,) the host node in each slot, or -1."""
+
+    graph: GraphsTuple
+    plan: Plan
+    sources: np.ndarray
+
+
+def bucket(size: int) -> int:
+    """`size` rounded up to one of few values, so that few shapes are compiled.
+
+    There are two to an octave, and four above 4,096, where padding costs more than compiling.
+    """
+    size = max(int(size), 32)
+    step = 1 << (size.bit_length() - (3 if size > 4096 else 2))
+    return -(-size // step) * step
+
+
+def graph_loads(graphs: GraphSet) -> np.ndarray:
+    """(G + 1, 3) nodes, edges and sparse entries of each graph; row -1, for no graph, is zero."""
+    entries = np.zeros(len(graphs), int)
+    if sparse.issparse(graphs.features):
+        entries = np.diff(graphs.features.indptr[graphs.offsets])  # type: ignore[union-attr]
+    edges = np.diff(graphs.adjacency.indptr[graphs.offsets])
+    return np.vstack([np.stack([graphs.sizes, edges, entries], axis=1), [0, 0, 0]])
+
+
+def shape_for(load: np.ndarray) -> Shape:
+    """The bucketed shape that holds `load` nodes, edges and entries, and a padding node."""
+    nodes = bucket(load[0] + 1)
+
+    def room(needed: int, least: int) -> int:
+        # Spare entries cost little, so small batches tie their number to that of the nodes.
+        per_node = 1 << (max(-(-int(needed) // nodes), least) - 1).bit_length()
+        return nodes * per_node if nodes * per_node <= 2**17 else bucket(needed)
+
+    return Shape(nodes, room(load[1], EDGES_PER_NODE), room(load[2], 1) if load[2] else 1)
+
+
+def fill(loads: np.ndarray, budget: np.ndarray, slots: int) -> np.ndarray:
+    """Deal graphs with (G, R) `loads`, in order, into batches of at most `slots` graphs.
+
+    A graph that is larger than the (R,) `budget` gets a batch of its own.
+
+    Returns:
+        (B, slots) positions in `loads`, and -1 in spare slots.
+    """
+    totals = np.pad(np.cumsum(loads, axis=0), ((1, 0), (0, 0))).T.copy()
+    starts = [0]
+    while (start := starts[-1]) < len(loads):
+        ends = (np.searchsorted(t, t[start] + b, "right") for t, b in zip(totals, budget, strict=True))
+        starts.append(max(min(start + slots, int(min(ends)) - 1), start + 1))
+    positions = np.array(starts[:-1], int)[:, None] + np.arange(slots)
+    return np.where(positions < np.array(starts[1:])[:, None], positions, -1)
+
+
+def pack(graphs: GraphSet, members: np.ndarray, shape: Shape, *, gradients: bool = False) -> Packed:
+    """S padded batches of one shape, stacked along a first axis.
+
+    Args:
+        graphs: where the graphs come from.
+        members: (S, K) graph numbers, followed in each row by -1 for spare slots.
+        shape: room in each batch, which has K + 1 graph slots.
+        gradients: also sort the entries by column, for the CSR kernel's reverse mode.
+    """
+    real = members >= 0
+    first_nodes, last_nodes = graphs.offsets[members], graphs.offsets[members + 1]
+    sizes = np.where(real, last_nodes - first_nodes, 0)
+    totals = sizes.sum(axis=1)
+    nodes = ranges(first_nodes[real], sizes[real])
+    filled = np.arange(shape.nodes) < totals[:, None]
+    sources = _spread(nodes, filled, -1)
+
+    edges, degrees = graphs.edges_into(nodes)
+    slots = ranges(np.zeros_like(totals), totals)
+    senders = graphs.adjacency.indices[edges] + np.repeat(slots - nodes, degrees)
+    links = stack_sparse(
+        _spread(degrees, filled, 0),
+        senders,
+        graphs.adjacency.data[edges],
+        (shape.nodes, shape.edges),
+        gradients,
+        spare=totals,
+    )
+    attributes = links.values
+    if graphs.edge_kinds is not None:
+        used = np.arange(shape.edges) < links.ordering.row_starts[:, -1:]  # type: ignore[union-attr]
+        attributes = {"weight": links.values, "kind": _spread(graphs.edge_kinds[edges], used, 0)}
+
+    features: np.ndarray | SparseMatrix
+    if sparse.issparse(graphs.features):
+        rows: sparse.csr_array = graphs.features[nodes]
+        counts = _spread(np.diff(rows.indptr), filled, 0)
+        room = graphs.width, shape.entries
+        features = stack_sparse(counts, rows.indices, rows.data, room, gradients)
+    else:
+        features = take_rows(graphs.features, sources)
+
+    def with_padding(counts: np.ndarray, room: int) -> np.ndarray:
+        counts = np.pad(counts, ((0, 0), (0, 1))).astype(np.int32)
+        counts[np.arange(len(counts)), real.sum(axis=1)] = room - counts.sum(axis=1)
+        return counts
+
+    starts = graphs.adjacency.indptr
+    n_node = with_padding(sizes, shape.nodes)
+    n_edge = with_padding(np.where(real, starts[last_nodes] - starts[first_nodes], 0), shape.edges)
+    graph = GraphsTuple(
+        nodes=features,
+        edges=attributes,
+        receivers=links.rows,
+        senders=links.columns,
+        globals=None,
+        n_node=n_node,
+        n_edge=n_edge,
+    )
+    numbers = np.tile(np.arange(n_node.shape[1], dtype=np.int32), len(n_node))
+    owners = np.repeat(numbers, n_node.ravel()).reshape(filled.shape)
+    assert links.ordering is not None
+    return Packed(graph, Plan(links.ordering, owners), sources)
+
+
+def stack_sparse(
+    counts: np.ndarray,
+    columns: np.ndarray,
+    values: np.ndarray,
+    room: tuple[int, int],
+    gradients: bool,
+    spare: np.ndarray | None = None,
+) -> SparseMatrix:
+    """S sparse matrices, padded with zeros and stacked along a first axis.
+
+    Args:
+        counts: (S, R) entries in each row.
+        columns: of all the entries, matrix after matrix and row after row.
+        values: of the same entries.
+        room: the number of columns, and of entry slots in each matrix.
+        gradients: also sort the entries by column.
+        spare: (S,) the row and column of the padding; by default the last ones.
+    """
+    stack, height = counts.shape
+    width, capacity = room
+    row_starts = np.zeros((stack, height + 1), np.int32)
+    np.cumsum(counts, axis=1, out=row_starts[:, 1:])
+    totals = row_starts[:, -1]
+    used = np.arange(capacity, dtype=np.int32) < totals[:, None]
+    ordering = Ordering(row_starts)
+    if gradients:
+        # One counting sort, of the matrices laid along a diagonal, transposes them all.
+        places = np.broadcast_to(np.arange(capacity, dtype=np.int32), used.shape)
+        shifted = columns + np.repeat(np.arange(stack, dtype=np.int32) * width, totals)
+        flipped = csr(places[used], shifted, offsets_of(counts.ravel()), stack * width).tocsc()
+        column_starts = np.zeros((stack, width + 1), np.int32)
+        np.cumsum(np.diff(flipped.indptr).reshape(stack, width), axis=1, out=column_starts[:, 1:])
+        ordering = Ordering(row_starts, _spread(flipped.data, used, places), column_starts)
+    rows = np.repeat(np.tile(np.arange(height, dtype=np.int32), stack), counts.ravel())
+    return SparseMatrix(
+        _spread(rows, used, height - 1 if spare is None else spare[:, None]),
+        _spread(columns.astype(np.int32), used, width - 1 if spare is None else spare[:, None]),
+        _spread(values, used, 0),
+        (height, width),
+        ordering,
+    )
+
+
+def take_rows(table: np.ndarray, sources: np.ndarray) -> np.ndarray:
+    """`table[sources]`, with zeros where a source is -1."""
+    if not len(table):
+        return np.zeros(sources.shape + table.shape[1:], table.dtype)
+    rows = table.take(sources, axis=0, mode="clip")
+    rows[sources < 0] = 0
+    return rows
+
+
+def batches(
+    graphs: GraphSet, nodes: int = 4096, order: np.ndarray | None = None
+) -> Iterator[tuple[np.ndarray, Packed]]:
+    """Cover `graphs`, in `order`, with batches of one shape and about `nodes` nodes.
+
+    Yields:
+        The numbers of a batch's graphs, and the batch. A larger graph comes alone.
+    """
+    order = np.arange(len(graphs)) if order is None else order
+    loads = graph_loads(graphs)
+    total = loads[order].sum(axis=0)
+    usual = shape_for(total * (nodes - 1) // max(total[0], 1))
+    budget = np.array(usual) - [1, 0, 0]
+    slots = nodes // (8 if total[0] < 64 * len(order) else 32)
+    for positions in fill(loads[order], budget, max(slots, 1)):
+        members = np.where(positions >= 0, order[positions], -1)
+        load = loads[members].sum(axis=0)
+        fits = (load <= budget).all()
+        members = members if fits else members[:1]
+        packed = pack(graphs, members[None], usual if fits else shape_for(load))
+        yield members[members >= 0], jax.tree.map(lambda stacked: stacked[0], packed)
+
+
+def to_graphs_tuple(graphs: GraphSet) -> GraphsTuple:
+    """All of `graphs` as one padded GraphsTuple with dense features, in a bucketed shape."""
+    if sparse.issparse(graphs.features):
+        graphs = replace(graphs, features=graphs.features.toarray())  # type: ignore[union-attr]
+    shape = shape_for(graph_loads(graphs).sum(axis=0))
+    packed = pack(graphs, np.arange(len(graphs))[None], shape)
+    return jax.tree.map(lambda stacked: stacked[0], packed.graph)
+
+
+def _spread(values: np.ndarray, used: np.ndarray, padding: np.ndarray | int) -> np.ndarray:
+    spread = np.empty(used.shape, values.dtype)
+    spread[...] = padding
+    spread[used] = values
+    return spread

@@ -1,0 +1,98 @@
+"""Runs a function of one batch on a shard of batches for each device, and joins the results."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ugcl_jax.graphs.padded import Batch
+from ugcl_jax.graphs.sparse import SparseMatrix
+
+AXIS = "shards"
+
+
+def shard_count(mesh: Mesh | None) -> int:
+    """How many batches a step has. Without a mesh, all runs on JAX's default device."""
+    return 1 if mesh is None else mesh.size
+
+
+def place(tree: Any, mesh: Mesh | None, axis: int | None = None) -> Any:
+    """Copy host arrays to the devices: split along `axis`, or else whole to each.
+
+    In a cluster, every process passes the same arrays.
+    """
+    if mesh is None:
+        return jax.device_put(tree)
+    spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS)
+    sharding = NamedSharding(mesh, spec)
+
+    def put(leaf: Any) -> jax.Array:
+        array = np.asarray(leaf)
+        return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+
+    return jax.tree.map(put, tree)
+
+
+def over_shards(
+    function: Callable[[Any, Any], Any], mesh: Mesh | None, shared: Any, shards: Any
+) -> Any:
+    """`function(shared, shard)` for each shard, on its own device. Jittable, and differentiable.
+
+    Args:
+        function: returns a pytree of arrays that have at least one axis.
+        mesh: has one axis, named `AXIS`.
+        shared: what every device needs whole, such as parameters.
+        shards: a pytree whose first axis counts the devices.
+
+    Returns:
+        The results, concatenated along their first axes.
+    """
+
+    def on_one(shared: Any, shard: Any) -> Any:
+        return function(shared, jax.tree.map(lambda part: part[0], shard))
+
+    if mesh is None:
+        return on_one(shared, shards)
+    split = PartitionSpec(AXIS)
+    # The CSR kernel has no rule for the check of varying axes.
+    return jax.shard_map(
+        on_one, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False
+    )(shared, shards)
+
+
+def whole(tree: Any, mesh: Mesh | None) -> Any:
+    """Inside `jit`, have every device hold all of `tree`, so that every process can read it."""
+    if mesh is None:
+        return tree
+    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
+
+
+def joined(shards: Batch, items_are_graphs: bool) -> Batch:
+    """One batch whose rows match the results of `over_shards`, so losses need not know of devices.
+
+    Each shard's padding stays where it was, and the masks tell it from the rest.
+    """
+    count, graph_slots = shards.graph_mask.shape
+    if count == 1:
+        return jax.tree.map(lambda part: part[0], shards)
+    assert shards.plan is not None
+    node_slots = shards.plan.owners.shape[1]
+
+    def shifted(indices: jax.Array, slots: int) -> jax.Array:
+        return indices + jnp.arange(count)[:, None] * slots
+
+    nodes = shards.graph.nodes
+    if isinstance(nodes, SparseMatrix):
+        shape = count * node_slots, nodes.shape[1]
+        nodes = SparseMatrix(shifted(nodes.rows, node_slots), nodes.columns, nodes.values, shape)
+    graph = shards.graph._replace(
+        nodes=nodes,
+        senders=shifted(shards.graph.senders, node_slots),
+        receivers=shifted(shards.graph.receivers, node_slots),
+    )
+    items = shifted(shards.items, graph_slots if items_are_graphs else node_slots)
+    batch = Batch(graph, shards.graph_mask, items, shards.labels)
+    return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:]), batch)

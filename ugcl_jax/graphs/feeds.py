@@ -1,0 +1,217 @@
+"""The batches of a task's training steps, built on the host many steps at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from ugcl_jax.graphs.batching import (
+    Packed,
+    Shape,
+    bucket,
+    fill,
+    graph_loads,
+    pack,
+    shape_for,
+    stack_sparse,
+    take_rows,
+)
+from ugcl_jax.graphs.collection import GraphSet, Items
+from ugcl_jax.graphs.padded import Batch
+from ugcl_jax.graphs.sampling import Field, in_degrees, receptive_field
+from ugcl_jax.graphs.sparse import SparseMatrix
+
+STEP_NODES = 65_536
+"""A step takes fewer graphs than the batch size rather than more nodes than this."""
+
+
+class Steps(NamedTuple):
+    """Batches stacked as (steps, shards, ...), and where the content of their slots came from.
+
+    Attributes:
+        batch: a single step stands for every step.
+        nodes: the host node in each node slot, or -1.
+        graphs: the host graph in each graph slot, or -1.
+        items: the position among the items of each item slot, or -1.
+    """
+
+    batch: Batch
+    nodes: np.ndarray
+    graphs: np.ndarray
+    items: np.ndarray
+
+
+class Feed(NamedTuple):
+    """Batches on demand.
+
+    Attributes:
+        epochs: (steps,) the epoch of each step.
+        load: builds the batches of an array of step numbers.
+        nodes: the most node slots that one step adds to a load.
+    """
+
+    epochs: np.ndarray
+    load: Callable[[np.ndarray], Steps]
+    nodes: int
+
+
+class Schedule(NamedTuple):
+    """(steps, K) the units of each step, -1 in spare slots, and (steps,) the epoch of each."""
+
+    draws: np.ndarray
+    epochs: np.ndarray
+
+
+def shuffled(sizes: np.ndarray, batch_size: int, epochs: int, rng: np.random.Generator) -> Schedule:
+    """Every unit once an epoch, in steps of nearly equal size; `sizes` are their node counts."""
+    count = len(sizes)
+    steps = -(-count // batch_size)
+    crowded = np.sort(sizes)[-batch_size:].sum() > STEP_NODES
+    draws = []
+    for _ in range(epochs):
+        order = np.full(steps * batch_size, -1, np.int32)
+        order[:count] = rng.permutation(count)
+        if crowded:
+            positions = fill(sizes[order[:count], None], np.array([STEP_NODES]), batch_size)
+            draws.append(np.where(positions >= 0, order[positions], -1))
+        else:
+            draws.append(order.reshape(batch_size, steps).T)
+    return Schedule(np.concatenate(draws), np.repeat(np.arange(epochs), list(map(len, draws))))
+
+
+def item_feed(items: Items, labels: np.ndarray, schedule: Schedule, shards: int) -> Feed:
+    """Steps whose units are items, each with the whole graph that it is or lies in."""
+    draws, owners = _dealt(schedule.draws, shards), items.owners
+    members = np.where(draws >= 0, owners[draws], -1)
+    places = items.index - items.graphs.offsets[owners]
+
+    def locate(steps: np.ndarray, packed: Packed) -> tuple[np.ndarray, np.ndarray]:
+        chosen = draws[steps].reshape(-1, draws.shape[-1])
+        if items.are_graphs:
+            return np.broadcast_to(np.arange(chosen.shape[1]), chosen.shape), chosen
+        sizes = packed.graph.n_node[:, :-1]
+        return np.where(chosen >= 0, sizes.cumsum(axis=1) - sizes + places[chosen], 0), chosen
+
+    return _whole_graph_feed(items.graphs, labels, members, schedule.epochs, locate)
+
+
+def document_feed(items: Items, labels: np.ndarray, schedule: Schedule, shards: int) -> Feed:
+    """Steps whose units are graphs, with an item slot for each of their nodes."""
+    positions = np.full(items.graphs.node_count + 1, -1)
+    positions[items.index] = np.arange(len(items))
+
+    def locate(steps: np.ndarray, packed: Packed) -> tuple[np.ndarray, np.ndarray]:
+        slots = np.broadcast_to(np.arange(packed.sources.shape[1]), packed.sources.shape)
+        return slots, positions[packed.sources]
+
+    members = _dealt(schedule.draws, shards)
+    return _whole_graph_feed(items.graphs, labels, members, schedule.epochs, locate)
+
+
+def field_feed(
+    items: Items,
+    labels: np.ndarray,
+    schedule: Schedule,
+    shards: int,
+    fanouts: Sequence[int | None],
+    rng: np.random.Generator,
+    prune: bool,
+) -> Feed:
+    """Steps whose units are nodes of one graph, with their receptive field.
+
+    If the schedule has a single row, that batch is built once and serves every step. With
+    `prune`, each layer computes only the nodes that the items still depend on.
+    """
+    draws, degrees = _dealt(schedule.draws, shards), in_degrees(items.graphs)
+    repeats = len(draws) == 1
+    # Sampled fields differ a little in size. Room to spare keeps them all in one shape.
+    margin, room = 1.0 if repeats else 1.1, np.zeros((len(fanouts) + 1, 3), int)
+
+    def load(steps: np.ndarray) -> Steps:
+        chosen = draws[steps].reshape(-1, draws.shape[-1])
+        fields = [
+            receptive_field(items.graphs, items.index[row[row >= 0]], fanouts, degrees, rng)
+            for row in chosen
+        ]
+        needed = np.max([_field_loads(field) for field in fields], axis=0)
+        if (needed > room).any():
+            np.maximum(room, (needed * margin).astype(int), out=room)
+        graphs = GraphSet.concatenate([field.graphs for field in fields])
+        members = np.arange(len(fields))[:, None]
+        packed = pack(graphs, members, shape_for(room[-1]), gradients=True)
+        if prune:
+            blocks = tuple(_block(fields, hop, room) for hop in reversed(range(len(fanouts))))
+            packed = packed._replace(plan=packed.plan._replace(blocks=blocks))
+        slots = np.where(chosen >= 0, np.arange(chosen.shape[1]), 0)
+        return _steps(packed, members, slots, chosen, labels, shards)
+
+    if repeats:
+        only = load(np.zeros(1, int))
+        return Feed(schedule.epochs, lambda steps: only, 0)
+    most = draws[0].size * np.cumprod([1, *fanouts]).sum()
+    return Feed(schedule.epochs, load, int(most))
+
+
+def _whole_graph_feed(
+    graphs: GraphSet,
+    labels: np.ndarray,
+    members: np.ndarray,
+    epochs: np.ndarray,
+    locate: Callable[[np.ndarray, Packed], tuple[np.ndarray, np.ndarray]],
+) -> Feed:
+    loads = graph_loads(graphs)
+    step_loads = np.max(sum(loads[slot] for slot in np.moveaxis(members, -1, 0)), axis=1)
+    # A rare large graph must not set the shape of every step.
+    common = step_loads[:, 0] <= max(2 * np.median(step_loads[:, 0]), 2048)
+    usual = np.array(shape_for(step_loads[common].max(axis=0)))
+
+    def shape_of(needed: np.ndarray) -> Shape:
+        excess = ((needed + np.array([1, 0, 0])) / usual).max()
+        return Shape(*(usual << max(int(np.ceil(np.log2(excess))), 0)).tolist())
+
+    def load(steps: np.ndarray) -> Steps:
+        chosen = members[steps].reshape(-1, members.shape[-1])
+        packed = pack(graphs, chosen, shape_of(step_loads[steps].max(axis=0)), gradients=True)
+        return _steps(packed, chosen, *locate(steps, packed), labels, members.shape[1])
+
+    return Feed(epochs, load, shape_of(step_loads.max(axis=0)).nodes * members.shape[1])
+
+
+def _dealt(draws: np.ndarray, shards: int) -> np.ndarray:
+    """(steps, shards, K / shards): each step's units in runs, one for each shard."""
+    padded = np.pad(draws, ((0, 0), (0, -draws.shape[1] % shards)), constant_values=-1)
+    return padded.reshape(len(draws), shards, -1)
+
+
+def _steps(
+    packed: Packed,
+    members: np.ndarray,
+    slots: np.ndarray,
+    positions: np.ndarray,
+    labels: np.ndarray,
+    shards: int,
+) -> Steps:
+    graphs = np.pad(members, ((0, 0), (0, 1)), constant_values=-1)
+    numbers = take_rows(labels + 1, positions) - 1
+    batch = Batch(packed.graph, graphs >= 0, slots.astype(np.int32), numbers, packed.plan)
+    steps = Steps(batch, packed.sources, graphs, positions)
+    return jax.tree.map(lambda part: part.reshape(-1, shards, *part.shape[1:]), steps)
+
+
+def _field_loads(field: Field) -> np.ndarray:
+    """(hops + 1, 3) the load of the nodes within each number of hops."""
+    loads = np.zeros((len(field.reach), 3), int)
+    loads[:, 0], loads[:, 1] = field.reach, field.graphs.adjacency.indptr[field.reach]
+    loads[-1] = graph_loads(field.graphs)[0]
+    return loads
+
+
+def _block(fields: Sequence[Field], hop: int, room: np.ndarray) -> SparseMatrix:
+    """The edges into the nodes within `hop` hops, all of which start within one more."""
+    height, width = (shape_for(room[h]).nodes for h in (hop, hop + 1))
+    rows = [field.graphs.adjacency[: field.reach[hop]] for field in fields]
+    counts = np.stack([np.pad(np.diff(r.indptr), (0, height - r.shape[0])) for r in rows])
+    columns = np.concatenate([r.indices for r in rows])
+    values = np.concatenate([r.data for r in rows])
+    return stack_sparse(counts, columns, values, (width, bucket(room[hop, 1])), gradients=True)

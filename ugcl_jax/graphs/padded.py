@@ -1,0 +1,118 @@
+"""Padded jraph GraphsTuples: masks, aggregation and the batch that losses see.
+
+Everything here is jittable. As in jraph, padding is one graph that holds all the spare nodes and
+edges, followed by empty graphs.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jraph import GraphsTuple
+
+from ugcl_jax.graphs.sparse import Ordering, SparseMatrix, multiply
+
+__all__ = ["GraphsTuple"]
+
+
+class Plan(NamedTuple):
+    """Optional indices, built when batching, that make a GraphsTuple faster and change no result.
+
+    Attributes:
+        ordering: of the edges, which are sorted by receiver.
+        owners: (N,) each node's graph.
+        blocks: for each layer, the adjacency cut to the nodes that the items still depend on.
+            A network then returns the states of the last block's rows only.
+    """
+
+    ordering: Ordering
+    owners: Any
+    blocks: tuple[SparseMatrix, ...] = ()
+
+
+class Batch(NamedTuple):
+    """A padded graph with K item slots, in the same form in every scenario.
+
+    Attributes:
+        graph: G graphs and N nodes, padding included.
+        graph_mask: (G,) true for real graphs.
+        items: (K,) the graph or the node that each item is.
+        labels: (K,) class numbers; -1 in spare slots.
+        plan: see `Plan`.
+    """
+
+    graph: GraphsTuple
+    graph_mask: Any
+    items: Any
+    labels: Any
+    plan: Plan | None = None
+
+    @property
+    def item_mask(self) -> jax.Array:
+        """(K,) true for real items."""
+        return self.labels >= 0
+
+    @property
+    def node_mask(self) -> jax.Array:
+        """(N,) true for real nodes."""
+        return jnp.asarray(self.graph_mask)[node_owners(self.graph, self.plan)]
+
+
+def node_count(graph: GraphsTuple) -> int:
+    """N, the number of node slots."""
+    if graph.nodes is None:
+        raise ValueError("the graph has no node features; give it some, such as a column of ones")
+    return graph.nodes.shape[0]
+
+
+def node_owners(graph: GraphsTuple, plan: Plan | None = None) -> jax.Array:
+    """(N,) each node's graph."""
+    if plan is not None:
+        return jnp.asarray(plan.owners)
+    graphs = jnp.arange(len(graph.n_node))
+    return jnp.repeat(graphs, graph.n_node, total_repeat_length=node_count(graph))
+
+
+def graph_mask(graph: GraphsTuple) -> jax.Array:
+    """(G,) true for the real graphs of a padded batch. Without padding, the last counts as such."""
+    graphs = jnp.arange(len(graph.n_node))
+    return graphs < jnp.where(graph.n_node > 0, graphs, 0).max()
+
+
+def node_mask(graph: GraphsTuple) -> jax.Array:
+    """(N,) true for the real nodes of a padded batch."""
+    return graph_mask(graph)[node_owners(graph)]
+
+
+def adjacency(graph: GraphsTuple, plan: Plan | None = None) -> SparseMatrix:
+    """The (N, N) matrix whose entry [v, u] weighs the edge u -> v.
+
+    `graph.edges` gives the weights if it has one value an edge, or holds them under "weight".
+    Otherwise every edge weighs 1.
+    """
+    weights = graph.edges.get("weight") if isinstance(graph.edges, dict) else graph.edges
+    count = len(graph.senders)
+    if weights is None or weights.shape not in ((count,), (count, 1)):
+        weights = jnp.ones(count)
+    return SparseMatrix(
+        rows=jnp.asarray(graph.receivers, jnp.int32),
+        columns=jnp.asarray(graph.senders, jnp.int32),
+        values=jnp.asarray(weights, float).reshape(count),
+        shape=(node_count(graph), node_count(graph)),
+        ordering=None if plan is None else plan.ordering,
+    )
+
+
+def aggregate(graph: GraphsTuple, states: jax.Array, plan: Plan | None = None) -> jax.Array:
+    """(N, H) sums over incoming edges: out[v] = sum of w(u -> v) states[u]."""
+    return multiply(adjacency(graph, plan), jnp.asarray(states))
+
+
+def row_sums(matrix: SparseMatrix) -> jax.Array:
+    """(R,) the sum of each row: of an adjacency, the weighted in-degree."""
+    return multiply(matrix, jnp.ones((matrix.shape[1], 1), matrix.values.dtype))[:, 0]
+
+
+def project(features: jax.Array | SparseMatrix, kernel: jax.Array) -> jax.Array:
+    """`features @ kernel`, for dense or sparse (N, F) features."""
+    return multiply(features, kernel) if isinstance(features, SparseMatrix) else features @ kernel

@@ -1,0 +1,32 @@
+"""From (N, H) node states to (G, H) graph states. All jittable; an empty graph gives zeros."""
+
+import jax
+import jax.numpy as jnp
+
+from ugcl_jax.graphs.padded import GraphsTuple, Plan, node_owners
+
+
+def sum_pool(graph: GraphsTuple, states: jax.Array, plan: Plan | None = None) -> jax.Array:
+    """The sum of each graph's node states."""
+    owners = node_owners(graph, plan)
+    return jax.ops.segment_sum(states, owners, len(graph.n_node), indices_are_sorted=True)
+
+
+def mean_pool(graph: GraphsTuple, states: jax.Array, plan: Plan | None = None) -> jax.Array:
+    """The mean of each graph's node states."""
+    return sum_pool(graph, states, plan) / jnp.maximum(graph.n_node, 1)[:, None]
+
+
+def max_pool(graph: GraphsTuple, states: jax.Array, plan: Plan | None = None) -> jax.Array:
+    """The largest of each graph's node states, unit by unit. Ties share the gradient."""
+    owners = node_owners(graph, plan)
+    largest = jax.ops.segment_max(states, owners, len(graph.n_node), indices_are_sorted=True)
+    return jnp.where(graph.n_node[:, None] > 0, largest, 0)
+
+
+def weighted_sum_and_max_pool(
+    graph: GraphsTuple, states: jax.Array, gates: jax.Array, plan: Plan | None = None
+) -> jax.Array:
+    """(G, 2H): sum of sigmoid(gate_v) h_v beside max of h_v, for (N, 1) `gates`."""
+    weighted = sum_pool(graph, jax.nn.sigmoid(gates) * states, plan)
+    return jnp.concatenate([weighted, max_pool(graph, states, plan)], axis=1)

@@ -1,0 +1,93 @@
+"""What every method is: a few functions over an explicit state."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+from scipy import sparse
+
+from ugcl_jax.errors import InputError
+from ugcl_jax.graphs.collection import GraphSet, Items
+from ugcl_jax.graphs.padded import GraphsTuple
+
+Info: TypeAlias = dict[str, Any]
+"""JSON values that tell a person how a task went, such as each loss term by epoch."""
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """All that a learner knows. Saving it is enough to resume.
+
+    The teacher of a task is `model` as the task found it, the optimiser starts afresh with each
+    task, and every random draw derives from `seed` and `tasks`.
+
+    Attributes:
+        seed: fixes initialisation and sampling.
+        tasks: how many have been learnt.
+        classes: label names, in the order of the model's outputs.
+        model: a float32 pytree, all that `predict` needs; None before the first task.
+        memory: stored examples, if the method keeps any.
+        extras: what else the method keeps on the host, such as float64 moments.
+    """
+
+    seed: int
+    tasks: int = 0
+    classes: tuple[str, ...] = ()
+    model: Any = None
+    memory: Items | None = None
+    extras: dict[str, Any] = field(default_factory=dict)
+
+
+class Learner(NamedTuple):
+    """A continual learning method.
+
+    Attributes:
+        init: `init(seed)` gives a state that knows nothing.
+        learn: `learn(state, task)` gives a new state and an `Info`. Deterministic; runs on the
+            host and leaves its input as it was.
+        predict: `predict(state.model, graph)` gives logits for every graph or node of a
+            GraphsTuple with unscaled features. Column c is `state.classes[c]`; any further
+            columns are -inf. Jittable.
+        score: `score(state, items)` gives (K, classes) logits for items of any number and size.
+        stores_examples: whether the state holds input graphs.
+    """
+
+    init: Callable[[int], State]
+    learn: Callable[[State, Items], tuple[State, Info]]
+    predict: Callable[[Any, GraphsTuple], jax.Array]
+    score: Callable[[State, Items], np.ndarray]
+    stores_examples: bool = False
+
+
+def grown_classes(state: State, task: Items) -> tuple[str, ...]:
+    """The known classes, then the task's new ones in sorted order."""
+    names = set(task.labels.tolist())
+    if not names or "" in names:
+        raise InputError("a task needs at least one item, and a label on each")
+    return state.classes + tuple(sorted(names.difference(state.classes)))
+
+
+def class_numbers(labels: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:
+    """(K,) the place of each label in `classes`."""
+    numbers = {name: number for number, name in enumerate(classes)}
+    return np.array([numbers[label] for label in labels.tolist()], np.int32)
+
+
+def generator(state: State, purpose: int) -> np.random.Generator:
+    """The next task's random draws. Each purpose has its own, so methods share what they can."""
+    return np.random.default_rng([state.seed, state.tasks, purpose])
+
+
+def state_bytes(value: Any) -> int:
+    """The size of the arrays in a state."""
+    if isinstance(value, State | Items | GraphSet):
+        value = vars(value)
+    if isinstance(value, dict):
+        value = list(value.values())
+    if sparse.issparse(value):
+        value = [value.data, value.indices, value.indptr]
+    if isinstance(value, list | tuple):
+        return sum(map(state_bytes, value))
+    return getattr(value, "nbytes", 0)

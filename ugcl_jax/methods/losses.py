@@ -1,0 +1,114 @@
+"""Losses as pure functions. All are jittable, ignore padding and give the teacher no gradient."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+
+from ugcl_jax.graphs.padded import GraphsTuple, Plan, adjacency, node_owners, row_sums
+from ugcl_jax.graphs.sparse import SparseMatrix, multiply
+
+NEGLIGIBLE = 1e-4
+"""A vector shorter than this has no direction worth comparing: it is zero up to rounding."""
+
+
+def masked_mean(values: jax.Array, weights: jax.Array) -> jax.Array:
+    """The weighted mean of the values whose weight is not zero; 0 if there is none."""
+    total = jnp.sum(weights)
+    return jnp.sum(jnp.where(weights > 0, values, 0) * weights) / jnp.where(total > 0, total, 1)
+
+
+def cross_entropy(
+    logits: jax.Array, labels: jax.Array, known: jax.Array, balance: float = 0.0
+) -> jax.Array:
+    """Mean cross-entropy over the `known` classes.
+
+    Args:
+        logits: (K, C).
+        labels: (K,) class numbers, or -1 for no item.
+        known: (C,) true for the classes that compete.
+        balance: an item weighs n^-balance, where n counts its class in the batch. At 1, every
+            class that is present weighs the same.
+    """
+    chosen = labels[:, None] == jnp.arange(logits.shape[1])
+    logits = jnp.where(labels[:, None] >= 0, logits, 0)
+    losses = jax.nn.logsumexp(logits, axis=1, where=known) - (logits * chosen).sum(axis=1)
+    weights = (chosen * jnp.maximum(chosen.sum(axis=0), 1) ** -float(balance)).sum(axis=1)
+    return masked_mean(losses, weights)
+
+
+def cosine_loss(student: jax.Array, teacher: jax.Array, weights: jax.Array) -> jax.Array:
+    """The weighted mean of 1 - cos(student_i, teacher_i) over (M, H) rows.
+
+    A pair in which either vector is negligible is left out before any division.
+    """
+
+    def distance(new: jax.Array, old: jax.Array) -> tuple[jax.Array, jax.Array]:
+        new_square, old_square = jnp.sum(new * new), jnp.sum(old * old)
+        defined = (new_square > NEGLIGIBLE**2) & (old_square > NEGLIGIBLE**2)
+        scale = jax.lax.rsqrt(jnp.where(defined, new_square, 1))
+        scale *= jax.lax.rsqrt(jnp.where(defined, old_square, 1))
+        # NaN fails the comparisons above, yet must reach the loss to be noticed.
+        return 1 - jnp.sum(new * old) * scale, defined | jnp.isnan(new_square)
+
+    distances, defined = jax.vmap(distance)(student, jax.lax.stop_gradient(teacher))
+    return masked_mean(distances, jnp.where(defined, weights, 0))
+
+
+def global_structure_loss(student: jax.Array, teacher: jax.Array, mask: jax.Array) -> jax.Array:
+    """Equation 5 of *Universal Graph Continual Learning*: the mean of 1 - cos(f_j, f'_j).
+
+    Args:
+        student: (G, H) graph embeddings from the model in training.
+        teacher: (G, H) the same from the previous task's frozen parameters.
+        mask: (G,) true for the graphs that count.
+    """
+    return cosine_loss(student, teacher, jnp.asarray(mask, student.dtype))
+
+
+def local_structure_loss(
+    student: jax.Array,
+    teacher: jax.Array,
+    graph: GraphsTuple,
+    mask: jax.Array,
+    plan: Plan | None = None,
+) -> jax.Array:
+    """Equations 2 to 4 of the same paper: the mean of 1 - cos(S_i, S'_i).
+
+    S_i is z_i less the mean of its neighbours' z, by edge weight and without self-loops. A node
+    is left out if it has no neighbour, or if S_i is zero, as it is all around benzene.
+
+    Args:
+        student: (N, H) node states from the model in training.
+        teacher: (N, H) the same from the previous task's frozen parameters.
+        graph: gives the neighbours.
+        mask: (N,) true for the nodes that count, such as those from `sample_nodes`.
+        plan: optional, for speed.
+    """
+    links = _true_neighbours(graph, plan)
+    degrees = row_sums(links)
+    means = replace(links, values=links.values / jnp.where(degrees > 0, degrees, 1)[links.rows])
+    new, old = (states - multiply(means, jnp.asarray(states)) for states in (student, teacher))
+    return cosine_loss(new, old, jnp.asarray(mask & (degrees > 0), student.dtype))
+
+
+def sample_nodes(
+    key: jax.Array, graph: GraphsTuple, count: int, plan: Plan | None = None
+) -> jax.Array:
+    """(N,) a mask of `count` nodes with neighbours from each graph, or all that it has.
+
+    They are evenly spaced from a random start, so each is as likely as any other, and the choice
+    does not depend on how graphs are batched.
+    """
+    owners = node_owners(graph, plan)
+    eligible = row_sums(_true_neighbours(graph, plan)) > 0
+    totals = jax.ops.segment_sum(eligible.astype(jnp.int32), owners, len(graph.n_node))
+    ranks = jnp.cumsum(eligible) - 1 - (jnp.cumsum(totals) - totals)[owners]
+    sizes = jnp.maximum(totals, 1)[owners]
+    starts = (jax.random.uniform(key) * sizes).astype(jnp.int32)
+    return eligible & ((ranks + starts) * count % sizes < count)
+
+
+def _true_neighbours(graph: GraphsTuple, plan: Plan | None) -> SparseMatrix:
+    links = adjacency(graph, plan)
+    return replace(links, values=jnp.where(links.rows == links.columns, 0, jnp.abs(links.values)))

@@ -1,0 +1,68 @@
+"""Loss terms: the parts that a recipe adds to the task's own cross-entropy."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Literal, NamedTuple, TypeAlias
+
+import jax
+
+from ugcl_jax.graphs.padded import Batch
+from ugcl_jax.methods.losses import (
+    cross_entropy,
+    global_structure_loss,
+    local_structure_loss,
+    sample_nodes,
+)
+from ugcl_jax.models.network import Outputs
+
+Loss: TypeAlias = Callable[[Outputs, Outputs, Batch, jax.Array], jax.Array]
+
+
+class Term(NamedTuple):
+    """One part of the loss on every task after the first.
+
+    Attributes:
+        name: under which it is logged.
+        loss: `loss(student, teacher, batch, key)` gives a scalar. It is traced, and must mask
+            padding. The teacher is the model as the previous task left it.
+        weight: its factor.
+        on: the batch that it sees: items drawn from the buffer, or the new task's.
+    """
+
+    name: str
+    loss: Loss
+    weight: float = 1.0
+    on: Literal["stored", "current"] = "stored"
+
+
+# Equal arguments give the same function, so that learners share their compiled steps.
+@cache
+def replay(balance: float = 0.0) -> Term:
+    """Cross-entropy on stored items."""
+
+    def loss(student: Outputs, teacher: Outputs, batch: Batch, key: jax.Array) -> jax.Array:
+        return cross_entropy(student.logits, batch.labels, student.known, balance)
+
+    return Term("replay", loss)
+
+
+@cache
+def global_structure(gamma: float = 0.5) -> Term:
+    """`global_structure_loss` on the graphs of stored items."""
+
+    def loss(student: Outputs, teacher: Outputs, batch: Batch, key: jax.Array) -> jax.Array:
+        mask = batch.graph_mask & (batch.graph.n_node > 0)
+        return global_structure_loss(student.pooled, teacher.pooled, mask)
+
+    return Term("global", loss, gamma)
+
+
+@cache
+def local_structure(beta: float = 0.5, nodes: int = 15) -> Term:
+    """`local_structure_loss` on so many `nodes` from the graph of each stored item."""
+
+    def loss(student: Outputs, teacher: Outputs, batch: Batch, key: jax.Array) -> jax.Array:
+        mask = sample_nodes(key, batch.graph, nodes, batch.plan) & batch.node_mask
+        return local_structure_loss(student.nodes, teacher.nodes, batch.graph, mask, batch.plan)
+
+    return Term("local", loss, beta)

@@ -1,0 +1,87 @@
+"""Message-passing layers: GCN, GAT and GIN.
+
+Each maps (C, H) `states` to (R, H) along an (R, C) `block` of the adjacency. The receivers are
+nodes `first` to `first + R`; for a whole graph, all of them. `degrees` are the (C,) weighted
+in-degrees in the whole graph.
+"""
+
+from dataclasses import replace
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from ugcl_jax.graphs.sparse import SparseMatrix, multiply
+
+
+def receivers(values: jax.Array, block: SparseMatrix, first: int | jax.Array) -> jax.Array:
+    """The rows of per-node `values` that belong to the block's receivers."""
+    return jax.lax.dynamic_slice_in_dim(values, first, block.shape[0])
+
+
+class GCNLayer(nn.Module):
+    """relu(D^-1/2 (A + I) D^-1/2 H W + b), with D = 1 + degree (Kipf and Welling, 2017)."""
+
+    @nn.compact
+    def __call__(
+        self, block: SparseMatrix, states: jax.Array, degrees: jax.Array, first: int | jax.Array
+    ) -> jax.Array:
+        scales = jax.lax.rsqrt(1 + jnp.abs(degrees))
+        own_scales = receivers(scales, block, first)
+        # Scaling the edges is cheaper than two passes over the states.
+        weights = block.values * own_scales[block.rows] * scales[block.columns]
+        own = jnp.square(own_scales)[:, None] * receivers(states, block, first)
+        mixed = own + multiply(replace(block, values=weights), states)
+        return nn.relu(nn.Dense(states.shape[1])(mixed))
+
+
+class GINLayer(nn.Module):
+    """relu(MLP((1 + eps) h_v + sum of w h_u)) (Xu et al., 2019).
+
+    Layer normalisation replaces batch normalisation, so that no output depends on batch company.
+    """
+
+    @nn.compact
+    def __call__(
+        self, block: SparseMatrix, states: jax.Array, degrees: jax.Array, first: int | jax.Array
+    ) -> jax.Array:
+        width = states.shape[1]
+        epsilon = self.param("epsilon", nn.initializers.zeros, ())
+        mixed = (1 + epsilon) * receivers(states, block, first) + multiply(block, states)
+        return nn.relu(nn.Dense(width)(nn.relu(nn.LayerNorm()(nn.Dense(width)(mixed)))))
+
+
+class GATLayer(nn.Module):
+    """elu(sum of a_vu W h_u) over v and its neighbours, in 4 heads (Velickovic et al., 2018).
+
+    a_vu is proportional to |w_uv| exp(leaky_relu(p . W h_v + q . W h_u)), so an edge of weight 2
+    counts as two edges. A width that 4 does not divide gets one head.
+    """
+
+    @nn.compact
+    def __call__(
+        self, block: SparseMatrix, states: jax.Array, degrees: jax.Array, first: int | jax.Array
+    ) -> jax.Array:
+        width, count = states.shape[1], block.shape[0]
+        heads = 1 if width % 4 else 4
+        messages = nn.Dense(width, use_bias=False)(states).reshape(len(states), heads, -1)
+        own = receivers(messages, block, first)
+        probes = self.param("probes", nn.initializers.normal(0.1), (2, *messages.shape[1:]))
+        asked, offered = (own * probes[0]).sum(-1), (messages * probes[1]).sum(-1)
+
+        own_scores = nn.leaky_relu(asked + receivers(offered, block, first), 0.2)
+        scores = nn.leaky_relu(asked[block.rows] + offered[block.columns], 0.2)
+        scores = jnp.where(block.values[:, None] != 0, scores, -jnp.inf)
+        top = jax.ops.segment_max(jax.lax.stop_gradient(scores), block.rows, count)
+        top = jax.lax.stop_gradient(jnp.maximum(top, own_scores))
+        shares = jnp.abs(block.values)[:, None] * jnp.exp(scores - top[block.rows])
+        own_shares = jnp.exp(own_scores - top)
+
+        mixed = own_shares[..., None] * own
+        mixed += jax.ops.segment_sum(shares[..., None] * messages[block.columns], block.rows, count)
+        mixed /= (own_shares + jax.ops.segment_sum(shares, block.rows, count))[..., None]
+        bias = self.param("bias", nn.initializers.zeros, (width,))
+        return nn.elu(mixed.reshape(count, width) + bias)
+
+
+LAYERS = {"gcn": GCNLayer, "gat": GATLayer, "gin": GINLayer}
