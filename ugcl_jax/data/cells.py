@@ -5,6 +5,7 @@ import csv
 import datetime
 import io
 import re
+import unicodedata
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_INVISIBLE = str.maketrans("\u00a0\u202f", "  ", "\ufeff\u200b\u200e\u200f")
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
 _BYTES_PER_CELL = 500  # What openpyxl holds for a cell, even an empty one, over both readings.
 
@@ -31,6 +33,10 @@ class Row(NamedTuple):
 
     line: int
     cells: list[str]
+
+
+class _UnclosedQuoteError(Exception):
+    """Its argument is the line on which the quote opens."""
 
 
 def is_workbook(content: bytes) -> bool:
@@ -53,7 +59,12 @@ def decode(name: str, content: bytes) -> str:
         text = "".join(map(_decode_line, content.splitlines(keepends=True)))
     if "\0" in text:
         raise InputError(f"{name} is damaged or not text; save it as UTF-8")
-    return re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "").removesuffix("\x1a")
+    return tidy(re.sub(r"\r\r?\n|\r", "\n", text).removesuffix("\x1a"))
+
+
+def tidy(text: str) -> str:
+    """`text` without the differences that nobody can see: odd spaces and decomposed accents."""
+    return text if text.isascii() else unicodedata.normalize("NFC", text.translate(_INVISIBLE))
 
 
 def _decode_line(line: bytes) -> str:
@@ -80,10 +91,6 @@ def _split(text: str, delimiter: str, **dialect: Any) -> Iterator[Row]:
         raise _UnclosedQuoteError(line) from None
 
 
-class _UnclosedQuoteError(Exception):
-    """Its argument is the line on which the quote opens."""
-
-
 def first_rows(text: str, delimiter: str, count: int) -> list[Row]:
     """Up to `count` rows as `delimiter` would split them, to judge whether it is the right one."""
     rows: list[Row] = []
@@ -95,13 +102,11 @@ def first_rows(text: str, delimiter: str, count: int) -> list[Row]:
 
 def text_rows(name: str, text: str, delimiter: str, width: int) -> list[Row]:
     """All rows of a table with `width` columns."""
-    if delimiter == "\t":
-        # Tesseract and many scripts write TSV in which a quote is an ordinary character.
-        with suppress(_UnclosedQuoteError):
-            return _quoted_rows(text, delimiter, width, strict=True)
-        with suppress(_UnclosedQuoteError):
-            return list(_split(text, delimiter, quoting=csv.QUOTE_NONE))
+    with suppress(_UnclosedQuoteError):
+        return _quoted_rows(text, delimiter, width, strict=True)
     try:
+        if delimiter == "\t":  # Tesseract and many scripts write TSV with quotes as plain text.
+            return list(_split(text, delimiter, quoting=csv.QUOTE_NONE))
         return _quoted_rows(text, delimiter, width, strict=False)
     except _UnclosedQuoteError as error:
         raise InputError(
@@ -111,12 +116,17 @@ def text_rows(name: str, text: str, delimiter: str, width: int) -> list[Row]:
 
 
 def _quoted_rows(text: str, delimiter: str, width: int, *, strict: bool) -> list[Row]:
+    """The rows, unless a stray quote has swallowed some of them into one cell."""
     rows = list(_split(text, delimiter, strict=strict))
-    if '"' in text:
-        for line, cells in rows:
-            for cell in cells:
-                # A cell that holds a line break and a row's worth of delimiters has swallowed rows.
-                if "\n" in cell and cell.count(delimiter) >= width - 1:
+    if '"' not in text:
+        return rows
+    for line, cells in rows:
+        for cell in cells:
+            if breaks := cell.count("\n"):
+                count = cell.count(delimiter)
+                # Well-formed quoting is trusted more: there, only exactly whole rows are suspect.
+                whole_rows = width > 2 and count == breaks * (width - 1)
+                if whole_rows or (count >= width - 1 and (not strict or delimiter == "\t")):
                     raise _UnclosedQuoteError(line)
     return rows
 
@@ -181,4 +191,4 @@ def _cell_text(cell: Any) -> str:
     if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
         digits = len(cell.number_format) if set(cell.number_format) == {"0"} else 1
         return f"{int(value):0{digits}d}"  # The format 000 shows 7 as 007.
-    return str(value).strip()
+    return tidy(str(value)).strip()

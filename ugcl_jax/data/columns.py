@@ -99,7 +99,7 @@ def make_features(table: Table, plan: Plan) -> np.ndarray:
 
 
 def _categories(cells: Sequence[str]) -> list[str]:
-    category_of = {cell: " ".join(as_name(cell).casefold().split()) for cell in set(cells)}
+    category_of = {cell: folded(as_name(cell)) for cell in set(cells)}
     return [category_of[cell] for cell in cells]
 
 

@@ -13,7 +13,8 @@ from ugcl_jax.data.headers import folded, has_roles, matches
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.numerals import numbers
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.data.tables import Layout, Table, listing, notify, parse_table, quoted, single_file
+from ugcl_jax.data.table_files import Layout, parse_table, single_file
+from ugcl_jax.data.tables import Table, listing, notify, quoted
 from ugcl_jax.graphs.collection import BACKGROUND
 
 CORNERS = ("x0", "y0", "x1", "y1")

@@ -16,7 +16,8 @@ from ugcl_jax.data.headers import bare, has_roles, matches
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.numerals import numbers
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.data.tables import Layout, Table, data_files, listing, notify, parse_table, quoted
+from ugcl_jax.data.table_files import Layout, data_files, parse_table
+from ugcl_jax.data.tables import Table, listing, notify, quoted
 from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.collection import GraphSet, Scenario
 
@@ -49,7 +50,7 @@ def read_graph_tables(
         return folder_graphs(files, featuriser)
 
 
-def table_files(files: Files) -> dict[str, str]:
+def graph_files(files: Files) -> dict[str, str]:
     """The member that holds each of the tables that are there."""
     stems = {member: bare(PurePosixPath(member).stem) for member in data_files(files)}
     chosen = {}
@@ -66,7 +67,7 @@ def table_files(files: Files) -> dict[str, str]:
 
 def folder_graphs(files: Files, featuriser: Mapping[str, Any] | None = None) -> Dataset:
     """`read_graph_tables` for a folder or an archive that is already open."""
-    members = table_files(files)
+    members = graph_files(files)
     if absent := [f"{role}.csv" for role in ("nodes", "edges") if role not in members]:
         raise InputError(
             f"{files.name} is in no known format: for a graph it lacks {' and '.join(absent)}; "
@@ -105,6 +106,9 @@ def _dataset(
     items = nodes if scenario != "graphs" else tables.get("graphs")
     items = Table(name, ["graph"], [list(graph_ids)]) if items is None else items
     label = items.label_column(options.label)
+    for role in ("split", "task") if "graphs" in tables else ():
+        if has_roles(nodes.headers, role) and not has_roles(items.headers, role):
+            notify(f"{nodes.name}: a {role} column is obeyed only in {items.name}; move it there")
     if featuriser is None:
         featuriser = _plan(nodes, scenario, label, options)
     check_limit("bytes", 4 * len(nodes) * plan_width(featuriser["columns"]), nodes.name, options)
@@ -222,7 +226,9 @@ def _plan(
     nodes: Table, scenario: Scenario, label: int | None, options: ReadOptions
 ) -> dict[str, Any]:
     """The featuriser of new data: its feature columns, or else what stands in for them."""
-    taken = {nodes.find(role) for role in ("node", "graph", "split", "task")}
+    taken = {nodes.find(role) for role in ("node", "graph", "task")}
+    if nodes.split(None) is not None:
+        taken.add(nodes.find("split"))
     label_like = matches(nodes.headers, "label")
     if scenario != "graphs":
         # A second label column is often the first one spelt out, and would give the answer away.

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 SPELLINGS: dict[str, tuple[str, ...]] = {
     role: tuple(spellings.split())
     for role, spellings in {
-        "label": "label labels class class_label class_name target category aromatic_count",
+        "label": "label labels class class_label class_name target aromatic_count",
         "split": "split set subset partition",
         "task": "task task_id",
         "smiles": "smiles canonical_smiles cano_smiles isomeric_smiles smiles_string smile smi",

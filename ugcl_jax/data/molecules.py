@@ -7,35 +7,28 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from rdkit import Chem, RDConfig, rdBase
+from rdkit import RDConfig
 
-from ugcl_jax.data.atoms import AROMATIC_COLUMN, molecule_graphs
-from ugcl_jax.data.cells import decode
+from ugcl_jax.data.atoms import AROMATIC_COLUMN
+from ugcl_jax.data.cells import decode, tidy
 from ugcl_jax.data.checks import check_kind
 from ugcl_jax.data.dataset import Dataset, Unreadable
 from ugcl_jax.data.featureless import with_fallback
 from ugcl_jax.data.files import Files
 from ugcl_jax.data.headers import has_roles, matches
+from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.data.smiles import Parsed, is_smiles_row, parse_mol_blocks, parse_smiles
+from ugcl_jax.data.table_files import Layout, parse_table, single_file
 from ugcl_jax.data.tables import (
-    Layout,
     Table,
     notify,
-    parse_table,
-    quoted,
-    single_file,
     text_array,
 )
 from ugcl_jax.errors import InputError
 
 KIND = "molecules"
-MAX_ATOMS = 2000
-"""Far above any small molecule. RDKit's recursion overflows the stack on much longer chains."""
 _SDF_FIELD = re.compile(r"^>[^<\n]*<([^>\n]+)>.*\n((?:.+\n)*)", re.MULTILINE)
-
-
-class _InvalidMoleculeError(Exception):
-    """Its argument is the reason."""
 
 
 def read_molecules(
@@ -91,15 +84,10 @@ def nci_demo() -> Dataset:
     """
     lines = (Path(RDConfig.RDDataDir) / "NCI" / "first_5K.smi").read_text().splitlines()
     table = Table("NCI molecules", ["smiles", "id"], list(zip(*map(str.split, lines), strict=True)))
-    dataset = _dataset(table, None, *_parse_column(table.columns[0]), ReadOptions(), None)
+    dataset = _dataset(table, None, parse_smiles(table.columns[0]), ReadOptions(), None)
     flags = dataset.graphs.features[:, AROMATIC_COLUMN]
     counts = np.add.reduceat(flags, dataset.graphs.offsets[:-1]).astype(int)
     return _with_features(replace(dataset, labels=text_array(counts)), "atoms", aromatic_flag=False)
-
-
-def is_smiles_row(cells: list[str]) -> bool:
-    """Whether a row starts with a molecule, as in a file without a header."""
-    return len(cells[0]) > 1 and not _parse_column(cells[:1])[1]
 
 
 def table_molecules(
@@ -109,17 +97,18 @@ def table_molecules(
     check_kind(featuriser, KIND, table.name)
     smiles = table.find("smiles") or 0
     label = table.label_column(options.label)
-    if label is None and len(table.headers) == 2:
-        other = [table.headers[1 - smiles]]
-        if other != [""] and not any(matches(other, r) for r in ("molecule", "split", "task")):
-            label = 1 - smiles
-    parsed = _parse_column(table.columns[smiles])
-    return _reported(table, _dataset(table, label, *parsed, options, featuriser), options)
+    others = [at for at, header in enumerate(table.headers) if header and at != smiles]
+    if label is None and len(others) == 1:
+        header = [table.headers[others[0]]]
+        if not any(matches(header, role) for role in ("smiles", "molecule", "split", "task")):
+            label = others[0]
+    parsed = parse_smiles(table.columns[smiles])
+    return _reported(table, _dataset(table, label, parsed, options, featuriser), options)
 
 
 def _as_cell(value: object) -> str:
     absent = value is None or (isinstance(value, float | np.floating) and np.isnan(value))
-    return "" if absent else str(value).strip()
+    return "" if absent else tidy(str(value)).strip()
 
 
 def _smi_table(name: str, content: bytes, options: ReadOptions, layout: Layout) -> Table:
@@ -148,77 +137,27 @@ def _sdf_dataset(
         columns.append([record.partition("\n")[0].strip() for record in records])
     table = Table(name, headers, [*columns])
     label = table.label_column(options.label)
-    parsed = _parse_column(records, mol_blocks=True)
-    return _reported(table, _dataset(table, label, *parsed, options, featuriser), options)
-
-
-def _parse_column(
-    cells: Iterable[str], *, mol_blocks: bool = False
-) -> tuple[dict[int, tuple[Any, str]], dict[int, str]]:
-    """By row: the valid molecules with their canonical SMILES, and why the others are invalid."""
-    parse = _parse_mol_block if mol_blocks else _parse_smiles
-    valid, invalid = {}, {}
-    with rdBase.BlockLogs():
-        for row, cell in enumerate(cells):
-            try:
-                valid[row] = parse(cell)
-            except _InvalidMoleculeError as error:
-                invalid[row] = str(error)
-    return valid, invalid
-
-
-def _parse_smiles(smiles: str) -> tuple[Any, str]:
-    # RDKit would read both as molecules: nothing, or the part before the space.
-    if not smiles:
-        raise _InvalidMoleculeError("the SMILES is empty")
-    if not re.fullmatch(r"[!-~]+", smiles):
-        raise _InvalidMoleculeError(f"SMILES {quoted(smiles)} has a space or a foreign character")
-    if len(smiles) > MAX_ATOMS:
-        _check_size(Chem.MolFromSmiles(smiles, sanitize=False))
-    molecule = Chem.MolFromSmiles(smiles)
-    if molecule is None:
-        raise _InvalidMoleculeError(f"{quoted(smiles)} is not a valid SMILES")
-    canonical = Chem.MolToSmiles(molecule)
-    # Needless brackets, as in [CH4], change an atom's implicit valence and so its features.
-    if smiles.count("[") != canonical.count("["):
-        molecule = Chem.MolFromSmiles(canonical) or molecule
-    return molecule, canonical
-
-
-def _parse_mol_block(record: str) -> tuple[Any, str]:
-    try:
-        _check_size(Chem.MolFromMolBlock(record, sanitize=False))
-        molecule = Chem.MolFromMolBlock(record)
-    except (RuntimeError, ValueError, IndexError):  # RDKit's failed checks on a damaged record.
-        molecule = None
-    if molecule is None or molecule.GetNumAtoms() == 0:
-        raise _InvalidMoleculeError("the record is not a valid molecule")
-    # By way of SMILES, so that a molecule has the same features in every format.
-    return _parse_smiles(Chem.MolToSmiles(molecule))
-
-
-def _check_size(molecule: Any) -> None:
-    if molecule is not None and molecule.GetNumAtoms() > MAX_ATOMS:
-        raise _InvalidMoleculeError(f"the molecule has more than {MAX_ATOMS:,} atoms")
+    parsed = parse_mol_blocks(records)
+    return _reported(table, _dataset(table, label, parsed, options, featuriser), options)
 
 
 def _dataset(
     table: Table,
     label: int | None,
-    valid: dict[int, tuple[Any, str]],
-    invalid: dict[int, str],
+    parsed: Parsed,
     options: ReadOptions,
     featuriser: Mapping[str, Any] | None,
 ) -> Dataset:
     if len(table) == 0:
         raise InputError(f"{table.name} holds no molecules; add a row for each")
-    rows = np.fromiter(valid, np.int64, len(valid))
+    check_limit("nodes", parsed.graphs.node_count, table.name, options)
+    rows = np.fromiter(parsed.canonical, np.int64)
     ids = table.ids(next((c for c in matches(table.headers, "molecule") if c != label), None))
-    keys = text_array(canonical for _, canonical in valid.values())
+    keys = text_array(parsed.canonical.values())
     split, task = table.split(label), table.task(label)
     dataset = Dataset(
         "graphs",
-        molecule_graphs([molecule for molecule, _ in valid.values()]),
+        parsed.graphs,
         labels=table.labels(label)[rows],
         ids=ids[rows],
         rows=rows + 1,
@@ -229,7 +168,7 @@ def _dataset(
         task=None if task is None else task[rows],
         groups=np.unique(keys, return_inverse=True)[1],
         keys=keys,
-        unreadable=tuple(Unreadable(row + 1, ids[row], why) for row, why in invalid.items()),
+        unreadable=tuple(Unreadable(row + 1, ids[row], why) for row, why in parsed.faults.items()),
     )
     if featuriser is not None:
         return _with_features(dataset, featuriser["features"], featuriser["aromatic_flag"])

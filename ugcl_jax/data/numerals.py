@@ -3,16 +3,18 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ugcl_jax.data.tables import Table, quoted
+from ugcl_jax.errors import InputError
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "-", "?"})
 """What stands for a missing value in a numeric column, in any case."""
 
 _LARGEST = float(np.finfo(np.float32).max)
+_MARKS_SHOWN: WeakKeyDictionary[Table, set[str]] = WeakKeyDictionary()
 _FORMS = {
     mark: re.compile(
         rf"[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group}\s'\u2019]\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)"
@@ -20,9 +22,8 @@ _FORMS = {
     )
     for mark, group in (".,", ",.")
 }
-_NUMBER_WITH_SIGN = re.compile(
-    r"[(<>~\u2212+-]?\s*[$€£¥]?\s*-?[.,]?\d[\d.,\s]*([eE][-+]?\d+)?[%$€£¥)]?|[-+]?inf(inity)?", re.I
-)
+# Amounts, percentages, bounds and the like: no plain numbers, but no categories either.
+_NUMBER_LIKE = re.compile(r"[(<>~$€£¥+\-\u2212 ]*[.,]?\d[\d., ]*[%$€£¥)-]?|[-+]?inf(inity)?", re.I)
 
 
 def is_missing(cell: str) -> bool:
@@ -34,7 +35,7 @@ def is_numeric(cells: Sequence[str]) -> bool:
     if _plain(cells) is not None:
         return True
     values = [cell for cell in cells if not is_missing(cell)]
-    numbers = {c for c in set(values) if _readings(c) or _NUMBER_WITH_SIGN.fullmatch(c)}
+    numbers = {c for c in set(values) if _readings(c) or _NUMBER_LIKE.fullmatch(c)}
     return 2 * sum(cell in numbers for cell in values) >= len(values)
 
 
@@ -97,22 +98,23 @@ def _settle(table: Table, column: int, cell: str) -> str:
     shown = _marks_shown(table)
     if "." in cell and "," not in shown:
         return "."
-    if "," in cell and len(shown) == 1:
-        return min(shown)
-    if "," in cell and not shown and table.delimiter == ";":
+    if "," in cell and table.delimiter == ";" and "." not in shown:
         return ","
+    if "," in cell and table.delimiter not in (";", "") and len(shown) == 1:
+        return min(shown)
     values = " or ".join(f"{value:g}" for value in _readings(cell).values())
     problem = f"could be {values}; write numbers with a decimal point and no thousands separator"
     raise _cell_error(table, table.columns[column].index(cell), column, problem)
 
 
-@lru_cache(maxsize=1)
-def _marks_shown(table: Table) -> frozenset[str]:
+def _marks_shown(table: Table) -> set[str]:
     """The decimal marks that some cell among the table's first rows leaves no doubt about."""
-    cells = {cell for column in table.columns for cell in column[:200]}
-    return frozenset(min(values) for values in map(_readings, cells) if len(values) == 1)
+    if table not in _MARKS_SHOWN:
+        cells = {cell for column in table.columns for cell in column[:200]}
+        _MARKS_SHOWN[table] = {min(values) for values in map(_readings, cells) if len(values) == 1}
+    return _MARKS_SHOWN[table]
 
 
-def _cell_error(table: Table, row: int, column: int, problem: str) -> Exception:
+def _cell_error(table: Table, row: int, column: int, problem: str) -> InputError:
     cell, header = table.columns[column][row], table.headers[column]
     return table.error(row, f"{quoted(cell)} in column {quoted(header)} {problem}")

@@ -1,23 +1,18 @@
-"""The one reader of users' tables: it finds the header and hands out columns by their role."""
+"""A user's table: its columns by role, as labels, ids, splits and tasks."""
 
 import re
-import unicodedata
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
-from ugcl_jax.data.cells import Row, decode, first_rows, is_workbook, sheet_rows, text_rows
-from ugcl_jax.data.files import Files, is_container
 from ugcl_jax.data.headers import SPELLINGS, SPLIT_SPELLINGS, bare, folded, matches
-from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.errors import InputError, UgclWarning
 
-DELIMITERS = ",;\t| "
-HEADER_SEARCH_ROWS = 100
-_WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]*))[.,]0+")
+# 1.000 and 1,000 may be a thousand, and stay as they are.
+_WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]*))[.,](?!000$)0+")
+_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 _DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+(,[0-9]+)?([eE][-+]?[0-9]+)?")
 
 
@@ -40,25 +35,10 @@ def text_array(values: Iterable[object]) -> np.ndarray:
     return np.array([str(value) for value in values], object)
 
 
-def data_files(files: Files) -> list[str]:
-    """The members that could hold a user's data."""
-    return files.matching(r"(?!~\$|readme|licen[cs]e)[^/]*\.(csv|tsv|txt|xlsx|smi|sdf)")
-
-
-def single_file(files: Files) -> tuple[str, bytes]:
-    """The name and the bytes of a file, or of the only data file in a folder or an archive."""
-    if not is_container(files.path):
-        return files.names[0], files.read(files.names[0])
-    members = data_files(files)
-    if len(members) != 1:
-        raise InputError(f"{files.name} holds {len(members)} tables; give the path of one file")
-    return f"{files.name}/{members[0]}", files.read(members[0])
-
-
 def as_name(cell: str) -> str:
     """A label or an id as it was written, but for the `.0` that a spreadsheet adds to `3`."""
     whole = _WHOLE_NUMBER.fullmatch(cell)
-    return whole[1] if whole else unicodedata.normalize("NFC", cell)
+    return whole[1] if whole else cell
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,8 +139,8 @@ class Table:
         """(R,) labels, with a warning about those that differ only in case or spacing."""
         labels = self.names(column)
         distinct = sorted(set(labels) - {""})
-        if self.delimiter != "," and all(map(_DECIMAL_COMMA.fullmatch, distinct)):
-            return text_array(label.replace(",", ".") for label in labels)  # Measurements.
+        if self._has_decimal_commas(distinct):
+            return text_array(label.replace(",", ".") for label in labels)
         alike: dict[str, list[str]] = {}
         for label in distinct:
             alike.setdefault(folded(label), []).append(label)
@@ -170,6 +150,14 @@ class Table:
                 f"classes ({' / '.join(doubtful[:5])}); spell them alike if they are one"
             )
         return labels
+
+    def _has_decimal_commas(self, labels: list[str]) -> bool:
+        """Whether `labels` are measurements such as `34,14`, which regression must read."""
+        if self.delimiter == "," or not all(map(_DECIMAL_COMMA.fullmatch, labels)):
+            return False
+        return self.delimiter == ";" or any(
+            "," in x and not _THOUSANDS.fullmatch(x) for x in labels
+        )
 
     def split(self, label: int | None, together: np.ndarray | None = None) -> np.ndarray | None:
         """(R,) train, valid, test or empty, if a column other than the label's fixes a split.
@@ -202,94 +190,3 @@ class Table:
         if column is None or column == label or not any(self.columns[column]):
             return None
         return self.names(column)
-
-
-class Layout(NamedTuple):
-    """How to recognise a kind of table.
-
-    Attributes:
-        expected: what its header holds, to complete the sentence "A table needs ...".
-        is_header: whether a row's cells are its header.
-        is_data: whether a row's cells are data, for a kind whose header is optional.
-    """
-
-    expected: str
-    is_header: Callable[[list[str]], bool]
-    is_data: Callable[[list[str]], bool] | None = None
-
-
-def parse_table(name: str, content: bytes, options: ReadOptions, layout: Layout) -> Table:
-    """The table in a text file or a workbook. Without a header, columns are called 1, 2, ..."""
-    workbook = is_workbook(content)
-    if workbook:
-        sheets = sheet_rows(name, content, options)
-        readings = {title: rows[:HEADER_SEARCH_ROWS] for title, rows in sheets.items()}
-    else:
-        text = decode(name, content)
-        readings = {d: first_rows(text, d, HEADER_SEARCH_ROWS) for d in DELIMITERS}
-    starts = {key: row for key, rows in readings.items() if (row := _header(key, rows, layout))}
-    has_header = bool(starts)
-    if not has_header:
-        starts = {key: row for key, rows in readings.items() if (row := _first_data(rows, layout))}
-    if not starts:
-        first = next((row.cells for rows in readings.values() for row in rows), None)
-        seen = "it is empty" if first is None else f"its first row is {listing(first)}"
-        raise InputError(f"{name} is in no known format: {seen}. A table needs {layout.expected}")
-    if workbook:
-        if len(starts) > 1:
-            raise InputError(f"{name} has tables in {listing(starts)}; choose one with --sheet")
-        [(title, start)] = starts.items()
-        return _table(name, sheets[title], start, has_header, delimiter="")
-    # Spaces also stand inside headers and titles, so they delimit only where nothing else does.
-    delimiter = max(starts, key=lambda d: 1.5 if d == " " else len(starts[d].cells))
-    start = starts[delimiter]
-    rows = text_rows(name, text, delimiter, len(start.cells))
-    return _table(name, rows, start, has_header, delimiter)
-
-
-def _header(key: str, rows: list[Row], layout: Layout) -> Row | None:
-    found = [row for row in rows if layout.is_header(row.cells)]
-    if key == " ":
-        found = [row for row in found if row is rows[0] and len(row.cells) > 1]
-    # A title such as "SMILES" may stand alone above the real header.
-    return next((row for row in found if sum(map(bool, row.cells)) > 1), next(iter(found), None))
-
-
-def _first_data(rows: list[Row], layout: Layout) -> Row | None:
-    first = next((row for row in rows if any(row.cells) and row.cells[0][:1] != "#"), None)
-    return first if first and layout.is_data and layout.is_data(first.cells) else None
-
-
-def _table(name: str, rows: list[Row], start: Row, has_header: bool, delimiter: str) -> Table:
-    """The rows from `start` on, without empty rows, comments and repeats of the header."""
-    width = len(start.cells)
-    headers = start.cells if has_header else [str(at + 1) for at in range(width)]
-    rows = [
-        row
-        for row in rows
-        if row.line >= start.line
-        and (any(row.cells) or width == 1)
-        and not (has_header and row.cells == headers)
-        and not (row.cells[0][:1] == "#" and not any(row.cells[1:]))
-    ]
-    cells = [row.cells[:width] + [""] * (width - len(row.cells)) for row in rows]
-    columns: list[Sequence[str]] = list(zip(*cells, strict=True)) if rows else [()] * width
-    # A delimiter at the end of each line adds a column that holds nothing.
-    kept = [at for at in range(width) if any(columns[at]) or (has_header and headers[at])]
-    table = Table(
-        name,
-        [headers[at] for at in kept],
-        [columns[at] for at in kept],
-        [row.line for row in rows],
-        delimiter,
-    )
-    for at, row in enumerate(rows):
-        if any(row.cells[width:]):
-            raise table.error(
-                at,
-                f"{len(row.cells)} cells where {width} are expected; "
-                f"put a cell that holds {delimiter!r} in quotes",
-            )
-    if short := [at for at, row in enumerate(rows) if kept and len(row.cells) <= kept[-1]]:
-        notify(f"{name}, {table.places(short)}: too few cells; the last ones are taken as empty")
-    return table

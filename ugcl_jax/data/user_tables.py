@@ -10,14 +10,14 @@ from typing import Any
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.document_tables import is_document_header, table_documents
 from ugcl_jax.data.files import Files, is_container
-from ugcl_jax.data.graph_tables import folder_graphs, table_files
+from ugcl_jax.data.graph_tables import folder_graphs, graph_files
 from ugcl_jax.data.headers import has_roles
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.data.tables import Layout, data_files, parse_table, single_file
+from ugcl_jax.data.table_files import Layout, data_files, parse_table, single_file
 
 
 def _is_smiles_row(cells: list[str]) -> bool:
-    from ugcl_jax.data.molecules import is_smiles_row
+    from ugcl_jax.data.smiles import is_smiles_row
 
     return is_smiles_row(cells)
 
@@ -38,7 +38,7 @@ def read_user_tables(
     A folder or an archive that holds one table and no graph is read as that table.
     """
     with Files(Path(path), options) as files:
-        if is_container(files.path) and (len(data_files(files)) != 1 or table_files(files)):
+        if is_container(files.path) and (len(data_files(files)) != 1 or graph_files(files)):
             return folder_graphs(files, featuriser)
         name, content = single_file(files)
     if Path(name).suffix.lower() in (".smi", ".sdf"):
