@@ -18,6 +18,8 @@ KIND = "documents"
 # Raise this with any change to the links or the columns: saved models depend on both.
 VERSION = 1
 MAX_COORDINATE = 1e15
+# Linking compares every pair of boxes on a page.
+MAX_PAGE_BOXES = 20_000
 
 
 def documents_dataset(
@@ -60,8 +62,10 @@ def documents_dataset(
     pages = np.full(count, "", object) if pages is None else np.asarray(pages, object)
     document_codes, _ = _by_first_appearance(documents)
     text_codes, distinct_texts = _by_first_appearance(texts)
-    page_codes = _by_first_appearance(pages)[0]
-    text_ranks = np.argsort(np.argsort(np.array(distinct_texts, object)))[text_codes]
+    page_codes, text_ranks = (
+        _ranks([str(page) for page in pages]),
+        _ranks(distinct_texts)[text_codes],
+    )
     x0, y0, x1, y1 = boxes.T
     order = np.lexsort((text_ranks, x1, y1, x0, y0, page_codes, document_codes))
 
@@ -69,7 +73,8 @@ def documents_dataset(
         return None if values is None else np.asarray(values, object)[order]
 
     boxes, groups = boxes[order], document_codes[order]
-    graphs = _graphs(boxes, groups, page_codes[order], text_codes[order], distinct_texts)
+    page_offsets = _page_offsets(groups, page_codes[order], documents[order], name)
+    graphs = _graphs(boxes, groups, page_offsets, text_codes[order], distinct_texts)
     corners = dict(zip(("x0", "y0", "x1", "y1"), _spelt(boxes).T, strict=True))
     details = {"document": documents[order], **corners, "text": texts[order]}
     keys = zip(map(str, pages[order]), *details.values(), strict=True)
@@ -119,22 +124,41 @@ def _by_first_appearance(values: np.ndarray) -> tuple[np.ndarray, list[Any]]:
     return np.array([codes.setdefault(value, len(codes)) for value in values]), list(codes)
 
 
+def _ranks(texts: list[str]) -> np.ndarray:
+    """Each text's place among the distinct ones, shorter first, so that page 9 precedes 10."""
+    ordered = sorted(set(texts), key=lambda text: (len(text), text))
+    places = {text: place for place, text in enumerate(ordered)}
+    return np.array([places[text] for text in texts])
+
+
 def _spelt(boxes: np.ndarray) -> np.ndarray:
     """Coordinates as text, with 12.0 as "12"."""
     distinct, position = np.unique(boxes, return_inverse=True)
     return np.array([f"{value + 0:.15g}" for value in distinct], object)[position]
 
 
+def _page_offsets(
+    groups: np.ndarray, pages: np.ndarray, documents: np.ndarray, name: str
+) -> np.ndarray:
+    """Where each page starts among boxes that are sorted by document and page."""
+    starts = np.flatnonzero(np.r_[True, (np.diff(groups) != 0) | (np.diff(pages) != 0)])
+    sizes = np.diff(starts, append=len(groups))
+    if sizes.max() > MAX_PAGE_BOXES:
+        raise InputError(
+            f"{name}: document {documents[starts[sizes.argmax()]]!r} has {sizes.max():,} boxes on "
+            f"one page, over the limit of {MAX_PAGE_BOXES:,}; divide it with a page column"
+        )
+    return offsets_of(sizes)
+
+
 def _graphs(
     boxes: np.ndarray,
     documents: np.ndarray,
-    pages: np.ndarray,
+    page_offsets: np.ndarray,
     text_codes: np.ndarray,
     distinct_texts: list[str],
 ) -> GraphSet:
     """Links and features of boxes that are sorted by document and page."""
-    starts_page = np.r_[True, (np.diff(documents) != 0) | (np.diff(pages) != 0)]
-    page_offsets = offsets_of(np.bincount(np.cumsum(starts_page) - 1))
     boxes = relative_to_hull(boxes, page_offsets)
     neighbours = nearest_neighbours(boxes, page_offsets)
     lengths = np.array([len(text) for text in distinct_texts])[text_codes]

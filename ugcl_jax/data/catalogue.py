@@ -4,6 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ugcl_jax.data.dataset import Dataset
+
+# Published copies of one set differ by a few items: Aromaticity has 3,945 or 3,949 rows.
+COUNT_TOLERANCE = 0.005
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -25,6 +30,17 @@ class Entry:
     classes: int | None = None
     protocol: dict[str, Any] = field(default_factory=dict)
     manual: str | None = None
+
+    def difference(self, dataset: Dataset) -> str | None:
+        """How `dataset` differs from a whole copy, if it does."""
+        is_one_graph = dataset.scenario == "nodes"
+        items = len(dataset) if is_one_graph else len(dataset.graphs)
+        if abs(items - self.items) > COUNT_TOLERANCE * self.items:
+            return f"has {items:,} {'nodes' if is_one_graph else 'graphs'}, not {self.items:,}"
+        classes = len(set(dataset.labels) - {""})
+        if self.classes not in (None, classes):
+            return f"has {classes} classes, not {self.classes}"
+        return None
 
 
 def _tu(name: str, items: int, classes: int, **protocol: Any) -> Entry:

@@ -79,19 +79,20 @@ def from_graphs_tuples(
 ) -> Dataset:
     """A dataset from an unpadded jraph `GraphsTuple`, a batch, or a list of either.
 
-    `nodes` are the features, and `edges` the weights if there is one number per edge. `labels`
-    has an entry per graph or per node; by default it is the `globals`.
+    `nodes` are the features, and `edges` (or `edges["weight"]`) the weights if there is one number
+    per edge. `labels` has an entry per graph or per node; by default it is the `globals`.
     """
     listed = _listed(graphs, "n_node", "a GraphsTuple", name)
-    parts = []
+    parts, drops_edge_features = [], False
     for where, graph in listed:
-        ends = [[] if end is None else end for end in (graph.senders, graph.receivers)]
+        ends = [] if graph.senders is None else [graph.senders, graph.receivers]
         edges = as_numbers(ends, f"{where}: senders and receivers").T
-        weights = graph.edges if getattr(graph.edges, "size", None) == len(edges) else None
+        weights = graph.edges.get("weight") if isinstance(graph.edges, Mapping) else graph.edges
+        if getattr(weights, "size", None) != len(edges):
+            drops_edge_features |= graph.edges is not None and len(edges) > 0
+            weights = None
         parts.append(Part(where, graph.n_node, edges, graph.nodes, weights))
-    if any(
-        g.edges is not None and p.weights is None for (_, g), p in zip(listed, parts, strict=True)
-    ):
+    if drops_edge_features:
         message = f"{name}: edge features are not used, unless they are one weight per edge"
         warnings.warn(message, UgclWarning, stacklevel=2)
     if labels is not None:

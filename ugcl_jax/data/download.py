@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,11 +9,9 @@ import pooch
 
 from ugcl_jax.data.catalogue import Entry
 from ugcl_jax.data.dataset import Dataset
-from ugcl_jax.errors import InputError, UgclWarning
+from ugcl_jax.errors import InputError
 
 TIMEOUT_SECONDS = 30.0
-# Published copies of one set differ by a few items: Aromaticity has 3,945 or 3,949 rows.
-COUNT_TOLERANCE = 0.005
 
 
 def cache_folder() -> Path:
@@ -22,22 +19,22 @@ def cache_folder() -> Path:
     return Path(os.environ.get("UGCL_CACHE") or pooch.os_cache("ugcl")).expanduser()
 
 
-def read_entry(name: str, entry: Entry, read: Callable[[Path], Dataset]) -> Dataset:
-    """`read` the entry's copy in `$UGCL_DATA`, or else in the cache, or else a new download."""
+def locate(name: str, entry: Entry, read: Callable[[Path], Dataset]) -> Path:
+    """The entry's copy in `$UGCL_DATA`, or else in the cache, or else a new download.
+
+    A download is `read` and counted before it enters the cache.
+    """
     own = os.environ.get("UGCL_DATA")
     for folder in [*([Path(own).expanduser()] if own else []), cache_folder()]:
         for path in (folder / file for file in entry.files):
             if os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it never raises
-                dataset = read(path)
-                if difference := _difference(dataset, entry):
-                    message = f"{path} {difference}: scores on it are not those of all of {name}"
-                    warnings.warn(message, UgclWarning, stacklevel=2)
-                return dataset
+                return path
     target = cache_folder() / entry.files[0]
     cause = entry.manual
     if cause is None:
         try:
-            return _download(entry, target, read)
+            _download(entry, target, read)
+            return target
         except InputError as error:
             cause = f"what arrived was refused: {error}"
         except OSError as error:  # also the base class of the errors of `requests`
@@ -48,7 +45,7 @@ def read_entry(name: str, entry: Entry, read: Callable[[Path], Dataset]) -> Data
     )
 
 
-def _download(entry: Entry, target: Path, read: Callable[[Path], Dataset]) -> Dataset:
+def _download(entry: Entry, target: Path, read: Callable[[Path], Dataset]) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".download-", dir=target.parent) as scratch:
         arrived = Path(scratch) / target.name
@@ -58,22 +55,9 @@ def _download(entry: Entry, target: Path, read: Callable[[Path], Dataset]) -> Da
             dataset = read(arrived)
         except InputError as error:
             raise InputError(str(error).replace(f"{scratch}{os.sep}", "")) from None
-        if difference := _difference(dataset, entry):
+        if difference := entry.difference(dataset):
             raise InputError(f"it {difference}")
         arrived.replace(target)
-    return dataset
-
-
-def _difference(dataset: Dataset, entry: Entry) -> str | None:
-    """How `dataset` falls short of a whole copy, if it does."""
-    is_one_graph = dataset.scenario == "nodes"
-    items = len(dataset) if is_one_graph else len(dataset.graphs)
-    if abs(items - entry.items) > COUNT_TOLERANCE * entry.items:
-        return f"has {items:,} {'nodes' if is_one_graph else 'graphs'}, not {entry.items:,}"
-    classes = len(set(dataset.labels) - {""})
-    if entry.classes not in (None, classes):
-        return f"has {classes} classes, not {entry.classes}"
-    return None
 
 
 def _network_cause(error: OSError) -> str:

@@ -7,6 +7,7 @@ import re
 import tarfile
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -57,7 +58,8 @@ class Files:
         self.path = path
         self.options = options
         self._members: dict[str, _Member] = {}
-        self._bytes_read: dict[str, int] = {}
+        self._bytes_read: Counter[str] = Counter()
+        self._total_read = 0
         self._is_single = content is None and not is_container(path)
         with _explained(str(path)), ExitStack() as opened:
             for member in self._list(opened, content):
@@ -115,16 +117,16 @@ class Files:
     def chunks(self, name: str) -> Iterator[bytes]:
         """A member's unpacked bytes, `CHUNK_BYTES` at a time."""
         member, where = self._members[name], self.where(name)
-        self._bytes_read[name] = 0
-        others = sum(self._bytes_read.values())
-        check_limit("bytes", others + member.size, where, self.options)
+        self._total_read -= self._bytes_read.pop(name, 0)  # reading it again counts once
+        check_limit("bytes", self._total_read + member.size, where, self.options)
         with _explained(where), member.open() as stored:
             is_packed = member.stored_name.lower().endswith(".gz")
             stream: IO[bytes] | gzip.GzipFile = gzip.open(stored) if is_packed else stored  # noqa: SIM115
             while chunk := stream.read(CHUNK_BYTES):
                 # gzip does not declare its size, so the limit is also kept while reading.
                 self._bytes_read[name] += len(chunk)
-                check_limit("bytes", others + self._bytes_read[name], where, self.options)
+                self._total_read += len(chunk)
+                check_limit("bytes", self._total_read, where, self.options)
                 yield chunk
 
     def read(self, name: str) -> bytes:

@@ -1,6 +1,7 @@
 """Read any supported data, given a path or a catalogue name."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
@@ -13,16 +14,16 @@ from ugcl_jax.data.catalogue import CATALOGUE
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.files import Files, is_container
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.errors import InputError
+from ugcl_jax.errors import InputError, UgclWarning
 
 # A member that gives a format away, then its reader. Readers are imported only when needed,
 # because pandas and RDKit take longer to import than most files take to read.
 _FORMATS = (
-    (r"[^/]*_(A|graph_indicator)\.txt", "tu", "read_tu"),
+    (r"[^/]*_((?-i:A)|graph_indicator)\.txt", "tu", "read_tu"),
     (r"num-node-list\.csv|raw/edge\.csv", "ogb", "read_ogb"),
     (r"reddit_(data|graph)\.npz", "npz", "read_reddit"),
     (r"(box|entities)/[^/]+\.txt", "receipts", "read_sroie"),
-    (r"json/[^/]+\.json", "receipts", "read_cord"),
+    (r"((train|dev|test)/json/[^/]+|json/receipt_[0-9]+)\.json", "receipts", "read_cord"),
     (r"class_list\.txt", "receipts", "read_wildreceipt"),
 )
 
@@ -43,16 +44,27 @@ def load(
     Raises:
         InputError: the data is missing, damaged, over a limit, or not what `featuriser` describes.
     """
-    read = partial(_read_path, options=options or ReadOptions(), featuriser=featuriser)
+    options = options or ReadOptions()
     if isinstance(source, str) and source in CATALOGUE:
-        read_entry = _imported("download", "read_entry")
-        return replace(read_entry(source, CATALOGUE[source], read), name=source)
+        return _read_entry(source, options, featuriser)
     path = os.path.expanduser(source)  # noqa: PTH111 - os.path does not raise on odd names
     if not os.path.exists(path):  # noqa: PTH110
         close = get_close_matches(path.lower(), CATALOGUE, n=1)
         hint = f"did you mean {close[0]}?" if close else f"the names are {', '.join(CATALOGUE)}"
         raise InputError(f"{str(source)!r} is no file, folder or catalogue name; {hint}")
-    return read(Path(path))
+    return _read_path(Path(path), options, featuriser)
+
+
+def _read_entry(name: str, options: ReadOptions, featuriser: Mapping[str, Any] | None) -> Dataset:
+    entry = CATALOGUE[name]
+    # A download is judged with default options, so that a wrong option cannot discard a good file.
+    read_plainly = partial(_read_path, options=ReadOptions(), featuriser=None)
+    path = _imported("download", "locate")(name, entry, read_plainly)
+    dataset = _read_path(path, options, featuriser)
+    if difference := entry.difference(dataset):
+        message = f"{path} {difference}, so scores on it are not those of the whole of {name}"
+        warnings.warn(message, UgclWarning, stacklevel=3)
+    return replace(dataset, name=name)
 
 
 def _read_path(path: Path, options: ReadOptions, featuriser: Mapping[str, Any] | None) -> Dataset:
@@ -66,5 +78,5 @@ def _read_path(path: Path, options: ReadOptions, featuriser: Mapping[str, Any] |
     return _imported("user_tables", "read_user_tables")(path, options, featuriser)
 
 
-def _imported(module: str, function: str) -> Callable[..., Dataset]:
+def _imported(module: str, function: str) -> Callable[..., Any]:
     return getattr(import_module(f"ugcl_jax.data.{module}"), function)

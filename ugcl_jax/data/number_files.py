@@ -13,6 +13,7 @@ from ugcl_jax.data.files import Files
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.errors import InputError
 
+MAX_LINE_BYTES = 2**26
 _MISSING = ["", "nan", "NaN"]
 
 
@@ -36,9 +37,9 @@ def read_numbers(
     where = files.where(name)
     parts: list[np.ndarray] = []
     row = 1
-    for block in _whole_lines(files.chunks(name), keep_blank_end=missing):
+    for block in _whole_lines(files.chunks(name), where, keep_blank_end=missing):
         if columns is None:
-            columns = block.partition(b"\n")[0].count(b",") + 1
+            columns = block.splitlines()[0].count(b",") + 1
             check_limit("features", columns, where, files.options)
         values = _parse(block, dtype, columns, missing)
         if values is None:
@@ -60,13 +61,15 @@ def read_optional(
     return values
 
 
-def _whole_lines(chunks: Iterator[bytes], keep_blank_end: bool) -> Iterator[bytes]:
+def _whole_lines(chunks: Iterator[bytes], where: str, keep_blank_end: bool) -> Iterator[bytes]:
     """Blocks that end where a line does. Blank lines wait to see whether anything follows."""
     rest = b""
     for chunk in chunks:
         text = rest + chunk
-        end = text.rstrip().rfind(b"\n", 0) + 1
+        end = text.rstrip().rfind(b"\n") + 1
         block, rest = text[:end], text[end:]
+        if len(rest) > MAX_LINE_BYTES:
+            raise InputError(f"{where} has a line of over {MAX_LINE_BYTES:,} bytes; check the file")
         if block:
             yield block
     if rest.strip():
@@ -87,7 +90,6 @@ def _parse(block: bytes, dtype: type[np.number], columns: int, missing: bool) ->
             na_filter=missing,
             na_values=_MISSING if missing else None,
             keep_default_na=False,
-            float_precision="round_trip" if dtype is np.float64 else None,
             names=range(columns) if missing and not block.partition(b"\n")[0].strip() else None,
         ).to_numpy()
     except (ValueError, OverflowError):
@@ -106,7 +108,7 @@ def _refuse(
 ) -> NoReturn:
     """Go through a faulty block slowly, to name the row."""
     for row, line in enumerate(block.splitlines(), first_row):
-        cells = [cell.strip() for cell in line.decode(errors="replace").split(",")]
+        cells = [cell.strip() for cell in line.decode("utf-8-sig", errors="replace").split(",")]
         if len(cells) != columns:
             raise InputError(
                 f"{where}, row {row}: expected {columns} comma-separated numbers, found "

@@ -138,7 +138,7 @@ def _squeezed(text: str) -> str:
 
 def _lies_in(text: str, entity: str) -> bool:
     """Whether enough of `text` lies in runs that `entity` shares."""
-    covered = set()
+    covered: set[int] = set()
     for start in range(len(text) - MIN_RUN + 1):
         if text[start : start + MIN_RUN] in entity:
             covered.update(range(start, start + MIN_RUN))
