@@ -104,7 +104,7 @@ def _table(name: str, rows: list[Row], start: Row, has_header: bool, delimiter: 
         and not (has_header and row.cells == headers)
         and not _is_remark(row.cells, width)
     ]
-    cells = [row.cells[:width] + [""] * (width - len(row.cells)) for row in rows]
+    cells = [c if len(c) == width else (c + [""] * width)[:width] for _, c in rows]
     if _ends_in_totals(cells):
         cells.pop()
         notify(f"{name}, line {rows.pop().line}: left out a row of totals")
