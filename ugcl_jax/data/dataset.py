@@ -38,6 +38,7 @@ class Dataset:
         groups: (K,) integers. Items of one group, such as equal molecules, share a split.
         keys: (K,) text that identifies an item from one file to the next, whatever its row or
             label: a canonical SMILES, a node's id. None means that its content identifies it.
+        presumed: (K,) true where a blank label was taken to mean the background.
         details: (K,) columns to repeat beside a prediction, such as a box and its text.
         unreadable: the rows that were skipped.
     """
@@ -54,6 +55,7 @@ class Dataset:
     task: np.ndarray | None = None
     groups: np.ndarray | None = None
     keys: np.ndarray | None = None
+    presumed: np.ndarray | None = None
     details: Mapping[str, np.ndarray] = field(default_factory=dict)
     unreadable: tuple[Unreadable, ...] = ()
 

@@ -1,6 +1,7 @@
 """Documents from a table with a row per text box."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -55,10 +56,10 @@ def table_documents(
         documents = table.filled_names(table.require("document"))
     label = table.label_column(options.label)
     split, task = table.split(label, together=documents), table.task(label)
-    labels = table.labels(label)[rows]
+    labels = written = table.labels(label)[rows]
     if label is not None:
         labels = _with_background(table.name, labels, documents[rows], options)
-    return documents_dataset(
+    dataset = documents_dataset(
         table.name,
         documents[rows],
         _boxes(table)[rows],
@@ -71,6 +72,8 @@ def table_documents(
         task=None if task is None else task[rows],
         featuriser=featuriser,
     )
+    presumed = rows[(written == "") & (labels != "")] + 1
+    return replace(dataset, presumed=np.isin(dataset.rows, presumed))
 
 
 def _boxes(table: Table) -> np.ndarray:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.splits import PARTS, TRAIN, fold_split, given_split, random_split
 from ugcl_jax.errors import InputError
-from ugcl_jax.graphs.collection import BACKGROUND, GraphSet, Items
+from ugcl_jax.graphs.collection import BACKGROUND, GraphSet, Items, among
 
 Share = Annotated[float, Field(ge=0, lt=0.5)]
 
@@ -103,17 +103,17 @@ class Stream:
 
     def _training(self, number: int) -> np.ndarray:
         chosen = (self.parts == TRAIN) & (self.stages == number)
-        return chosen & _among(self.dataset.labels, self._taught(number))
+        return chosen & among(self.dataset.labels, self._taught(number))
 
     def _scored(self, number: int, stage: int) -> np.ndarray:
         dataset, held_out = self.dataset, self.parts == self.options.score_on
         if dataset.scenario != "nodes-in-graphs" or dataset.task is not None:
             return held_out & (self.stages == number)
         # Every stage is tested on all test documents, without the classes still to come.
-        if not _among(dataset.labels[held_out], self.task_classes[number]).any():
+        if not among(dataset.labels[held_out], self.task_classes[number]).any():
             return np.zeros_like(held_out)
         seen = {name for task in range(stage + 1) for name in self._taught(task)}
-        return held_out & _among(dataset.labels, seen)
+        return held_out & among(dataset.labels, seen)
 
     def _taught(self, number: int) -> tuple[str, ...]:
         return self.task_classes[number] + _background(self.dataset)
@@ -142,7 +142,7 @@ def make_stream(
     """Deal the classes of `dataset` into tasks and split its items, by `seed` and `fold`."""
     options = options or StreamOptions()
     classes, labels = _kept_classes(dataset, options), dataset.labels
-    used = _among(labels, (*classes, *_background(dataset)))
+    used = among(labels, (*classes, *_background(dataset)))
     if dataset.task is None:
         task_classes = _grouped(classes, options.task_sizes)
         stage_of = {name: number for number, names in enumerate(task_classes) for name in names}
@@ -234,10 +234,6 @@ def _split(
 
 def _background(dataset: Dataset) -> tuple[str, ...]:
     return (BACKGROUND,) if dataset.scenario == "nodes-in-graphs" else ()
-
-
-def _among(labels: np.ndarray, names: Iterable[str]) -> np.ndarray:
-    return np.fromiter(map(set(names).__contains__, labels.tolist()), bool, len(labels))
 
 
 def _listed(names: list[str]) -> str:

@@ -5,6 +5,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from ugcl_jax.graphs.collection import among
+
 Matrix: TypeAlias = Sequence[Sequence[float | None]]
 """Row t holds a(t, j): the score on task j after task t, and None for j > t."""
 
@@ -22,7 +24,7 @@ def macro_accuracy(truth: np.ndarray, predicted: np.ndarray) -> float | None:
 
 def micro_f1(truth: np.ndarray, predicted: np.ndarray, classes: Sequence[str]) -> float | None:
     """2 TP / (2 TP + FP + FN), counted over `classes`. Other labels count only as mistakes."""
-    actual, claimed = (np.isin(labels, np.array(classes, object)) for labels in (truth, predicted))
+    actual, claimed = (among(labels, classes) for labels in (truth, predicted))
     hits = np.sum(actual & (truth == predicted))
     return 200 * float(hits / (actual.sum() + claimed.sum())) if actual.any() else None
 
@@ -33,7 +35,7 @@ def task_score(
     """The named metric on one task, whose own `classes` are given."""
     if metric == "micro-f1":
         return micro_f1(truth, predicted, classes)
-    own = np.isin(truth, np.array(classes, object))
+    own = among(truth, classes)
     return (accuracy if metric == "accuracy" else macro_accuracy)(truth[own], predicted[own])
 
 

@@ -1,6 +1,6 @@
 """Graphs and their labelled items on the host, in NumPy and SciPy."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self, TypeAlias
 
@@ -12,6 +12,11 @@ Features: TypeAlias = np.ndarray | sparse.csr_array
 
 BACKGROUND = "other"
 """In `nodes-in-graphs`, the label of nodes that belong to no class of interest."""
+
+
+def among(labels: np.ndarray, names: Iterable[str]) -> np.ndarray:
+    """(K,) true for the labels that are one of `names`; `np.isin` is quadratic on objects."""
+    return np.fromiter(map(set(names).__contains__, labels.tolist()), bool, len(labels))
 
 
 def offsets_of(sizes: np.ndarray | Sequence[int]) -> np.ndarray:

@@ -8,10 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.padded import Batch
 from ugcl_jax.graphs.sparse import SparseMatrix
 
 AXIS = "shards"
+
+
+def mesh_of(count: int | None = None) -> Mesh | None:
+    """A mesh of the first `count` devices, by default all; None for a single one."""
+    devices = jax.devices()
+    if count is not None and count > len(devices):
+        raise InputError(f"devices is {count}, but JAX has {len(devices)}; lower it or leave it out")
+    devices = devices[:count]
+    return Mesh(np.array(devices), (AXIS,)) if len(devices) > 1 else None
 
 
 def shard_count(mesh: Mesh | None) -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ugcl_jax.graphs.collection import Features, GraphSet, csr, offsets_of
+from ugcl_jax.graphs.collection import Features, GraphSet, Items, csr, offsets_of
 
 REFINEMENT_ROUNDS = 24
 
@@ -39,6 +39,20 @@ def graph_hashes(graphs: GraphSet) -> np.ndarray:
     places = mix(np.arange(graphs.node_count) - np.repeat(graphs.offsets[:-1], graphs.sizes))
     nodes = mix(mix(row_hashes(graphs.features) + places) + _hashed_edges(graphs) @ places)
     return mix(_run_sums(nodes, graphs.offsets))
+
+
+def item_hashes(items: Items) -> np.ndarray:
+    """(K,) a hash of each item's content: a graph, or a node with its place in its graph.
+
+    One large graph may grow, so there a node counts by its number and its own features.
+    """
+    graphs = items.graphs
+    if items.scenario == "nodes":
+        return mix(row_hashes(graphs.features[items.index]) + mix(items.index))
+    hashes = graph_hashes(graphs)[items.owners]
+    if items.are_graphs:
+        return hashes
+    return mix(hashes + mix(items.index - graphs.offsets[items.owners]))
 
 
 class Quotient(NamedTuple):

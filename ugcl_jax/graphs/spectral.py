@@ -1,48 +1,79 @@
-"""Spectral radii of many graphs at once, on the host."""
+"""Spectral radii of many graphs at once."""
 
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
 import numpy as np
-from scipy import sparse
 
-from ugcl_jax.graphs.collection import GraphSet, csr
+from ugcl_jax.graphs.batching import batches
+from ugcl_jax.graphs.collection import GraphSet
+from ugcl_jax.graphs.padded import GraphsTuple, Plan, adjacency, node_count, node_owners
+from ugcl_jax.graphs.sparse import multiply
+
+TOLERANCE = 1e-5
+MAX_STEPS = 200
 
 
-def spectral_radii(graphs: GraphSet, tolerance: float = 1e-5, max_steps: int = 500) -> np.ndarray:
-    """(G,) the largest absolute eigenvalue of each graph's adjacency A; 0 without edges.
+@jax.jit
+def spectral_radius(
+    graph: GraphsTuple, plan: Plan | None = None, counts: jax.Array | None = None
+) -> jax.Array:
+    """(G,) the largest absolute eigenvalue of each graph's adjacency A. Jittable.
 
-    This is power iteration on A'A, which does not oscillate on stars and other bipartite graphs.
-    For a directed graph it gives the largest singular value, which bounds the radius from above
-    and, unlike it, is not zero on an acyclic graph. Negative weights count by their size. Each
-    graph stops when its own estimate moves by less than `tolerance`, relatively.
+    Power iteration runs on A + cI, where c is half the largest weight; on A it would oscillate
+    for a star. Each graph stops when its own estimate settles. Negative weights count by their
+    size. The result is never below the largest weight: that holds anyway for an undirected graph,
+    and it gives an acyclic one, whose eigenvalues are all zero, a radius to divide by.
+
+    Args:
+        graph: needs node features only for their number.
+        plan: optional, for speed.
+        counts: (N,) for a quotient graph, how many nodes each one stands for.
     """
-    radii = np.zeros(len(graphs))
-    active = np.flatnonzero(np.diff(graphs.adjacency.indptr[graphs.offsets]))
-    bare = GraphSet(np.empty((graphs.node_count, 0), np.float32), graphs.adjacency, graphs.offsets)
-    bare = bare if len(active) == len(graphs) else bare.take(active)
-    vector = np.ones(bare.node_count, np.float32)
-    moving = np.ones(len(active), bool)
-    matrix = _absolute(bare.adjacency)
-    for _ in range(max_steps):
-        if not moving.any():
+    owners, graphs = node_owners(graph, plan), len(graph.n_node)
+    links = adjacency(graph, plan)
+    links = replace(links, values=jnp.abs(links.values))
+    counts = jnp.ones(node_count(graph)) if counts is None else counts
+    # An edge of a quotient graph may merge several; the smaller end's count tells how many at least.
+    merged = jnp.maximum(counts[links.columns] / jnp.maximum(counts[links.rows], 1), 1)
+    floors = jnp.maximum(jax.ops.segment_max(links.values / merged, owners[links.rows], graphs), 0)
+    shifts = (floors / 2)[owners, None]
+
+    def totals(vector: jax.Array) -> jax.Array:
+        return jax.ops.segment_sum(counts * vector[:, 0], owners, graphs, indices_are_sorted=True)
+
+    def advance(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        vector, estimates, moving, step = carry
+        for _ in range(4):
+            vector = multiply(links, vector) + shifts * vector
+            norms = totals(vector)
+            vector /= jnp.where(norms > 0, norms, 1)[owners, None]
+        latest = jnp.where(moving, norms - floors / 2, estimates)
+        return vector, latest, jnp.abs(latest - estimates) > TOLERANCE * jnp.abs(latest), step + 1
+
+    start = jnp.ones((len(owners), 1)), jnp.zeros(graphs), jnp.ones(graphs, bool), jnp.array(0)
+    end = jax.lax.while_loop(lambda c: c[2].any() & (c[3] < MAX_STEPS), advance, start)
+    return jnp.maximum(end[1], floors)
+
+
+def radius_bounds(graphs: GraphSet) -> np.ndarray:
+    """(G,) cheap upper bounds on the host: the root of the largest row sum of A squared."""
+    matrix = abs(graphs.adjacency)
+    degrees = matrix @ np.ones(graphs.node_count, np.float32)
+    bounds = np.zeros(len(graphs))
+    filled = graphs.sizes > 0
+    bounds[filled] = np.maximum.reduceat(np.sqrt(matrix @ degrees), graphs.offsets[:-1][filled])
+    return bounds
+
+
+def largest_radius(graphs: GraphSet) -> float:
+    """The largest `spectral_radius` among host graphs, trying only those whose bound allows it."""
+    bounds, largest = radius_bounds(graphs), 0.0
+    bare = replace(graphs, features=np.empty((graphs.node_count, 0), np.float32), edge_kinds=None)
+    for members, packed in batches(bare, order=np.argsort(-bounds, kind="stable")):
+        if bounds[members[0]] < largest:
             break
-        if 2 * bare.sizes[moving].sum() < bare.node_count:
-            vector = vector[np.repeat(moving, bare.sizes)]
-            bare, active, moving = bare.take(np.flatnonzero(moving)), active[moving], moving[moving]
-            matrix = _absolute(bare.adjacency)
-        image = matrix @ vector
-        vector = matrix.T @ image
-        image_norms, norms = (_norms(values, bare.offsets) for values in (image, vector))
-        vector /= np.repeat(norms, bare.sizes)
-        estimates = np.where(image_norms > 1e-30, norms / image_norms, 0)
-        change = np.abs(estimates - radii[active])
-        radii[active[moving]] = estimates[moving]
-        moving &= change > tolerance * estimates
-    return radii
-
-
-def _absolute(matrix: sparse.csr_array) -> sparse.csr_array:
-    return csr(np.abs(matrix.data), matrix.indices, matrix.indptr, matrix.shape[1])
-
-
-def _norms(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    squares = np.add.reduceat(np.square(values, dtype=np.float64), offsets[:-1])
-    return np.maximum(np.sqrt(squares), 1e-30).astype(np.float32)
+        radii = np.asarray(spectral_radius(packed.graph, packed.plan))[: len(members)]
+        largest = max(largest, float(radii.max()))
+    return largest

@@ -4,30 +4,30 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
 
-from jax.sharding import Mesh
-
+from ugcl_jax.errors import InputError
 from ugcl_jax.methods import terms
+from ugcl_jax.methods.closed_form import closed_form
 from ugcl_jax.methods.contract import Learner
 from ugcl_jax.methods.memory import keep_everything, update_buffer
 from ugcl_jax.methods.settings import Settings
 from ugcl_jax.methods.trained import Strategy, trained
+from ugcl_jax.models.encoders import ReservoirEncoder
+from ugcl_jax.models.reservoir import Reservoir
 
-Recipe: TypeAlias = Callable[[Settings, Mesh | None], Learner]
+Recipe: TypeAlias = Callable[[Settings], Learner]
 
 
-def finetune(settings: Settings, mesh: Mesh | None = None) -> Learner:
+def finetune(settings: Settings) -> Learner:
     """Plain training on each task: the lower bound."""
-    return trained(settings, Strategy(), mesh)
+    return trained(settings, Strategy())
 
 
-def joint(settings: Settings, mesh: Mesh | None = None) -> Learner:
+def joint(settings: Settings) -> Learner:
     """Keeps every task, and goes on training on all of them: the upper bound."""
-    return trained(settings, Strategy(remember=keep_everything, retrains=True), mesh)
+    return trained(settings, Strategy(remember=keep_everything, retrains=True))
 
 
-def experience_replay(
-    settings: Settings, mesh: Mesh | None = None, *, local: bool = False, global_: bool = False
-) -> Learner:
+def experience_replay(settings: Settings, local: bool = False, global_: bool = False) -> Learner:
     """Replay from a class-balanced buffer, with local and global structure distillation."""
     structure = []
     if local and settings.local_nodes:
@@ -37,7 +37,32 @@ def experience_replay(
     if settings.distil_current:
         structure += [t._replace(name=f"{t.name}-current", on="current") for t in structure]
     parts = terms.replay(settings.class_balance), *structure
-    return trained(settings, Strategy(parts, partial(update_buffer, settings)), mesh)
+    return trained(settings, Strategy(parts, partial(update_buffer, settings)))
+
+
+def gesn_slda(settings: Settings) -> Learner:
+    """The reservoir with exact streaming linear discriminant analysis."""
+    if settings.regression:
+        raise InputError("gesn-slda learns classes only; for regression use analytic or gesn-ridge")
+    return closed_form(settings, reservoir_encoder(settings), "lda")
+
+
+def gesn_ridge(settings: Settings) -> Learner:
+    """The reservoir with exact streaming ridge regression, on one-hot or numeric targets."""
+    return closed_form(settings, reservoir_encoder(settings), "ridge")
+
+
+def reservoir_encoder(settings: Settings) -> ReservoirEncoder:
+    """The encoder of the `gesn` methods."""
+    reservoir = Reservoir(
+        settings.units,
+        settings.spectral_radius,
+        settings.input_scale,
+        settings.tolerance,
+        settings.max_steps,
+    )
+    pooling = settings.pooling if settings.scenario == "graphs" else None
+    return ReservoirEncoder(reservoir, pooling, own_radius=settings.graph_radius == "own")
 
 
 RECIPES: dict[str, Recipe] = {
@@ -47,4 +72,6 @@ RECIPES: dict[str, Recipe] = {
     "er-gs": partial(experience_replay, global_=True),
     "er-ls": partial(experience_replay, local=True),
     "er-gs-ls": partial(experience_replay, local=True, global_=True),
+    "gesn-slda": gesn_slda,
+    "gesn-ridge": gesn_ridge,
 }

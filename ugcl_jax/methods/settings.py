@@ -17,6 +17,8 @@ from ugcl_jax.graphs.collection import Scenario
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
+DEFAULT_METHOD = "analytic"
+
 SCENARIO_DEFAULTS: dict[str, dict[str, Any]] = {
     "graphs": {},
     "nodes": {"width": 256, "batch_size": 128, "epochs": 100},
@@ -33,10 +35,13 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     scenario: Scenario = "graphs"
+    regression: bool = False
+    devices: PositiveInt | None = None
 
     backbone: Literal["gcn", "gat", "gin"] = "gcn"
     width: PositiveInt = 64
     depth: PositiveInt = 3
+    first_residual: bool = False
 
     epochs: PositiveInt = 50
     batch_size: PositiveInt = 32

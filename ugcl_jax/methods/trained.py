@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.collection import Items
-from ugcl_jax.graphs.devices import shard_count
+from ugcl_jax.graphs.devices import mesh_of, shard_count
 from ugcl_jax.graphs.feeds import Schedule, item_feed
 from ugcl_jax.graphs.padded import GraphsTuple
 from ugcl_jax.methods.contract import Info, Learner, State, class_numbers, generator, grown_classes
@@ -40,9 +41,12 @@ class Strategy:
     retrains: bool = False
 
 
-def trained(settings: Settings, strategy: Strategy, mesh: Mesh | None = None) -> Learner:
-    """A learner that trains the network of `settings` by `strategy`, on the devices of `mesh`."""
-    network = Network(settings.scenario == "graphs", settings.width, settings.depth, settings.backbone)
+def trained(settings: Settings, strategy: Strategy) -> Learner:
+    """A learner that trains the network of `settings` by `strategy`."""
+    if settings.regression:
+        raise InputError("this method learns classes only; for regression use analytic or gesn-ridge")
+    mesh = mesh_of(settings.devices)
+    network = Network(settings.scenario == "graphs", settings.width, settings.depth, settings.backbone, settings.first_residual)
 
     def learn(state: State, task: Items) -> tuple[State, Info]:
         classes = grown_classes(state, task)

@@ -20,7 +20,7 @@ FULL_BATCH_NODES = 50_000
 FULL_BATCH_EDGES = 1_000_000
 """A task of one graph trains in full batches if its receptive field is no larger than this."""
 
-CALL_NODES = 65_536
+CALL_NODES = 16_384
 CALL_STEPS = 64
 """One jitted call takes as many steps as these allow."""
 

@@ -40,6 +40,7 @@ class _Body(nn.Module):
     width: int
     depth: int
     layer: str
+    first_residual: bool
 
     def setup(self) -> None:
         shape = self.features, self.width
@@ -58,7 +59,8 @@ class _Body(nn.Module):
         first: int | jax.Array = 0,
     ) -> jax.Array:
         updated = self.layers[number](block, states, degrees, first)
-        return updated + receivers(states, block, first) if number else updated
+        is_residual = number > 0 or self.first_residual
+        return updated + receivers(states, block, first) if is_residual else updated
 
     def __call__(self, graph: GraphsTuple, plan: Plan | None) -> tuple[jax.Array, jax.Array | None]:
         whole = adjacency(graph, plan)
@@ -84,19 +86,22 @@ class Network:
         classifies_graphs: the items are graphs, not nodes. For nodes, no task loss reaches the
             pooling head, so it could absorb the global structure loss: it stays as it was drawn.
         layer: "gcn", "gat" or "gin".
+        first_residual: unlike the paper, give the first layer a residual too, so that a node's
+            own features reach the output unmixed with its neighbours'.
     """
 
     classifies_graphs: bool = True
     width: int = 64
     depth: int = 3
     layer: str = "gcn"
+    first_residual: bool = False
 
     @partial(jax.jit, static_argnums=(0, 2))
     def init(self, key: jax.Array, features: int) -> Params:
         """Parameters for `features` input columns and no class yet; see `with_classes`."""
         one = jnp.ones(1, jnp.int32)
         graph = GraphsTuple(jnp.zeros((1, features)), None, one - 1, one - 1, None, one, one)
-        body = _Body(features, self.width, self.depth, self.layer).init(key, graph, None)
+        body = self._body(features).init(key, graph, None)
         return {"body": body["params"], "head": empty_head(self.width)}
 
     def apply(
@@ -131,8 +136,11 @@ class Network:
     def _run(self, params: Params, name: str, *arguments: Any) -> Any:
         body = params["body"]
         body = body | {key: jax.lax.stop_gradient(body[key]) for key in self._frozen}
-        module = _Body(len(body["input_kernel"]), self.width, self.depth, self.layer)
+        module = self._body(len(body["input_kernel"]))
         return module.apply({"params": body}, *arguments, method=name)
+
+    def _body(self, features: int) -> _Body:
+        return _Body(features, self.width, self.depth, self.layer, self.first_residual)
 
 
 def empty_head(width: int) -> Params:

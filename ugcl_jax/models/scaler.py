@@ -5,28 +5,37 @@ from typing import Any
 
 import numpy as np
 
-from ugcl_jax.graphs.collection import Items
+from ugcl_jax.graphs.collection import Features, Items
 from ugcl_jax.graphs.padded import GraphsTuple
 from ugcl_jax.models.network import Params
 
 
+FAR = 3
+
+
 def fit_scaler(items: Items) -> Params:
-    """`mean` and `scale`, each (F,), from the items' own nodes.
+    """(F,) `mean` and `scale` from the items' own nodes, and `extent`, the largest scaled value.
 
     Sparse features, and columns that hold nothing but -1, 0 and 1, are left as they are. A column
     that is constant so far is only centred.
     """
     width = items.graphs.width
     mean, scale = np.zeros(width, np.float32), np.ones(width, np.float32)
-    nodes = items.graphs.nodes_of(items.index) if items.are_graphs else items.index
-    if isinstance(items.graphs.features, np.ndarray) and len(nodes):
-        values = items.graphs.features[nodes]
-        continuous = ((values != 0) & (np.abs(values) != 1)).any(axis=0)
-        values = values[:, continuous]
+    own = _own_features(items)
+    if isinstance(own, np.ndarray) and len(own):
+        continuous = ((own != 0) & (np.abs(own) != 1)).any(axis=0)
+        values = own[:, continuous]
         mean[continuous] = values.mean(axis=0, dtype=np.float64)
         spread = values.std(axis=0, dtype=np.float64)
         scale[continuous] = np.where(spread > 1e-6 * np.abs(mean[continuous]), spread, 1)
-    return {"mean": mean, "scale": scale}
+    scaler = {"mean": mean, "scale": scale}
+    return scaler | {"extent": np.array(_extents(scaler, own).max(initial=1), np.float32)}
+
+
+def outlying_share(scaler: Params, items: Items) -> float:
+    """The share of the items' nodes with a feature far beyond any that the scaler was fitted on."""
+    extents = _extents(scaler, _own_features(items))
+    return float(np.mean(extents > FAR * scaler["extent"])) if len(extents) else 0.0
 
 
 def scale_graph(scaler: Params, graph: GraphsTuple) -> GraphsTuple:
@@ -41,6 +50,17 @@ def scale_items(scaler: Params, items: Items) -> Items:
     features = items.graphs.features
     dense = features if isinstance(features, np.ndarray) else features.toarray()
     return replace(items, graphs=replace(items.graphs, features=_scaled(scaler, dense)))
+
+
+def _own_features(items: Items) -> Features:
+    nodes = items.graphs.nodes_of(items.index) if items.are_graphs else items.index
+    return items.graphs.features[nodes]
+
+
+def _extents(scaler: Params, features: Features) -> np.ndarray:
+    if isinstance(features, np.ndarray):
+        return np.abs(_scaled(scaler, features)).max(axis=1, initial=0)
+    return abs(features).max(axis=1).toarray().ravel()
 
 
 def _scaled(scaler: Params, features: Any) -> Any:

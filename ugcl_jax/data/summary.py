@@ -1,0 +1,29 @@
+"""What a dataset holds, in numbers."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.streams import natural_order
+from ugcl_jax.graphs.collection import csr
+
+
+def summarise(dataset: Dataset) -> dict[str, Any]:
+    """JSON values. `edges` counts distinct undirected edges without self-loops."""
+    graphs, counts = dataset.graphs, Counter(dataset.labels.tolist())
+    matrix = graphs.adjacency
+    linked = csr(np.ones(matrix.nnz, bool), matrix.indices, matrix.indptr, graphs.node_count)
+    linked = linked + linked.T
+    return {
+        "scenario": dataset.scenario,
+        "graphs": len(graphs),
+        "nodes": graphs.node_count,
+        "edges": int(linked.nnz - linked.diagonal().sum()) // 2,
+        "features": graphs.width,
+        "feature_source": dataset.feature_note,
+        "classes": {name: counts[name] for name in natural_order(counts.keys() - {""})},
+        "unlabelled": counts[""],
+        "unreadable": len(dataset.unreadable),
+    }

@@ -1,0 +1,149 @@
+"""Decides which items of a dataset a lesson teaches, and keeps the account."""
+
+import hashlib
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.splits import TEST, VALID
+from ugcl_jax.data.streams import natural_order
+from ugcl_jax.errors import InputError, UgclWarning
+from ugcl_jax.graphs.collection import BACKGROUND, Items, among
+from ugcl_jax.graphs.hashing import item_hashes, mix
+from ugcl_jax.models.network import Params
+from ugcl_jax.models.scaler import outlying_share
+
+MOST_ROWS_NAMED = 20
+OUTLYING_SHARE = 0.1
+
+
+def select(
+    dataset: Dataset, taught: np.ndarray, classes: Iterable[str] | None
+) -> tuple[np.ndarray, np.ndarray, dict[str, int]]:
+    """(K,) a mask of the items to teach, (K, 2) all items' hashes, and counts of the others.
+
+    A known item with a new label is taught under it too, with a warning: that is what one lesson
+    with both rows would do. Background is weaker than any other label. Labelling a new field
+    leaves the known ones blank, and turns former background into the field, so neither warns.
+    """
+    labels = dataset.labels
+    labelled = _wanted(dataset, classes)
+    held_out = np.zeros(len(labels), bool)
+    if dataset.split is not None:
+        held_out = labelled & ((dataset.split == VALID) | (dataset.split == TEST))
+    usable = labelled & ~held_out
+    if not usable.any():
+        raise InputError(f"{dataset.name} has no labelled item to train on; check its label and split columns, or --label")
+    hashes = np.column_stack([item_keys(dataset), _text_hashes(labels)])
+    repeated = np.isin(mix(hashes[:, 0]) + hashes[:, 1], mix(taught[:, 0]) + taught[:, 1])
+    definite = taught
+    if dataset.scenario == "nodes-in-graphs":
+        definite = taught[taught[:, 1] != _text_hashes([BACKGROUND])[0]]
+    relabelled = usable & ~repeated & np.isin(hashes[:, 0], definite[:, 0])
+    if dataset.presumed is not None:
+        repeated |= relabelled & dataset.presumed
+        relabelled &= ~dataset.presumed
+    if relabelled.any():
+        rows = np.sort(dataset.rows[relabelled]).tolist()
+        named = ", ".join(map(str, rows[:MOST_ROWS_NAMED])) + (", ..." * (len(rows) > MOST_ROWS_NAMED))
+        _warn(
+            f"{dataset.name}, row{'s' * (len(rows) > 1)} {named}: taught before with another "
+            "label. Both labels now count; to drop the old one, teach a new model"
+        )
+    chosen = usable & ~repeated
+    masks = {
+        "learnt": chosen,
+        "skipped": usable & repeated,
+        "relabelled": relabelled,
+        "unlabelled": ~labelled,
+        "held_out": held_out,
+    }
+    counts = {name: int(mask.sum()) for name, mask in masks.items()}
+    return chosen, hashes, counts | {"unreadable": len(dataset.unreadable)}
+
+
+def item_keys(dataset: Dataset) -> np.ndarray:
+    """(K,) 64-bit hashes that identify items from one file to the next."""
+    return item_hashes(dataset.items()) if dataset.keys is None else _text_hashes(dataset.keys)
+
+
+def with_numeric_labels(dataset: Dataset) -> Dataset:
+    """`dataset` with one spelling for each number, a decimal comma included."""
+    labels = dataset.labels.copy()
+    for at in np.flatnonzero(labels != ""):
+        whole, comma, decimals = labels[at].partition(",")
+        # 1,234 may be a thousand and more or one and a bit, so it is refused below.
+        ambiguous = len(decimals) == 3 and whole.lstrip("+-") != "0"
+        try:
+            number = float(f"{whole}.{decimals}" if comma and not ambiguous else labels[at])
+        except ValueError:
+            number = np.nan
+        if not abs(number) < 1e30:
+            raise InputError(
+                f"{dataset.name}, row {dataset.rows[at]}: regression needs a plain number, but "
+                f"the label is {labels[at]!r}; correct it, or leave it empty"
+            )
+        labels[at] = repr(number)
+    return replace(dataset, labels=labels)
+
+
+def warn_if_out_of_range(name: str, scaler: Params | None, task: Items) -> None:
+    """The encoder is fixed, so data of quite another scale would saturate it."""
+    share = 0.0 if scaler is None else outlying_share(scaler, task)
+    if share > OUTLYING_SHARE:
+        _warn(
+            f"{name}: {share:.0%} of the nodes have features far outside the range of the first "
+            "lesson, which fixed the encoder; check their units, or teach a new model"
+        )
+
+
+def describe(
+    name: str,
+    labels: Iterable[str],
+    known: tuple[str, ...],
+    counts: dict[str, int],
+    info: dict[str, Any],
+) -> dict[str, Any]:
+    """The record of a lesson that taught `labels` to a model that had the `known` classes."""
+    examples = Counter(labels)
+    record = {
+        "data": name,
+        **counts,
+        "classes": {label: examples[label] for label in natural_order(examples)},
+        "new_classes": natural_order(examples.keys() - set(known)),
+    }
+    return record | {key: info[key] for key in ("shrinkage", "shrinkage_is") if key in info}
+
+
+def class_totals(records: Iterable[dict[str, Any]]) -> dict[str, int]:
+    """How many examples of each class the lessons taught."""
+    totals = sum((Counter(record["classes"]) for record in records), Counter[str]())
+    return {label: totals[label] for label in natural_order(totals)}
+
+
+def _wanted(dataset: Dataset, classes: Iterable[str] | None) -> np.ndarray:
+    if classes is None:
+        return dataset.labels != ""
+    wanted = {classes} if isinstance(classes, str) else set(map(str, classes))
+    present = set(dataset.labels.tolist()) - {""}
+    for name in natural_order(wanted - present):
+        listed = ", ".join(natural_order(present)[:MOST_ROWS_NAMED]) or "no label"
+        raise InputError(f"--classes: {dataset.name} has no {name!r}; it has {listed}")
+    if dataset.scenario == "nodes-in-graphs":
+        wanted.add(BACKGROUND)
+    return among(dataset.labels, wanted)
+
+
+def _text_hashes(texts: Iterable[str]) -> np.ndarray:
+    encoded = (text.encode(errors="surrogatepass") for text in texts)
+    digests = b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in encoded)
+    return np.frombuffer(digests, "<u8")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, UgclWarning, stacklevel=4)

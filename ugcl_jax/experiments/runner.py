@@ -1,0 +1,186 @@
+"""Runs every method of a config on every seed and fold, saving after each task."""
+
+import os
+import platform
+from collections.abc import Callable
+from contextlib import nullcontext
+from importlib.metadata import version
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.limits import check_classes
+from ugcl_jax.data.streams import Stream, make_stream
+from ugcl_jax.errors import InputError, TrainingError
+from ugcl_jax.experiments import metrics, storage
+from ugcl_jax.experiments.config import Config
+from ugcl_jax.experiments.loop import Run, run_tasks
+from ugcl_jax.experiments.plugins import find_recipe
+from ugcl_jax.experiments.run_folder import RunFolder, identity_of
+from ugcl_jax.methods.contract import Learner, state_bytes
+from ugcl_jax.version import __version__
+
+RESULTS_FORMAT = 1
+
+
+class Experiment(NamedTuple):
+    """A config whose data, streams and learners have been built, and so checked.
+
+    Attributes:
+        config: in its TOML form.
+        streams: by seed and fold; the fold is None without folds.
+        learners: by label.
+    """
+
+    config: dict[str, Any]
+    dataset: Dataset
+    streams: dict[tuple[int, int | None], Stream]
+    learners: dict[str, Learner]
+
+    def protocol(self) -> dict[str, Any]:
+        """The first stream's protocol, with the tasks and classes that any stream names."""
+        protocols = [stream.protocol() for stream in self.streams.values()]
+        named = "tasks_without_test_items", "classes_without_training_items"
+        return protocols[0] | {
+            key: list(dict.fromkeys(name for each in protocols for name in each[key]))
+            for key in named
+        }
+
+
+def prepare(config: Config, dataset: Dataset) -> Experiment:
+    """Build all that can be refused, before any training starts."""
+    check_classes(dataset.labels, dataset.name, config.data)
+    folds = [None] if config.stream.folds is None else range(config.stream.folds)
+    streams = {
+        (seed, fold): make_stream(dataset, config.stream, seed, fold or 0)
+        for seed, fold in product(config.seeds, folds)
+    }
+    learners = {}
+    for method in config.methods:
+        learner = find_recipe(method.name)(config.settings(method, dataset.scenario))
+        if not isinstance(learner, Learner):
+            raise InputError(f"the method {method.name} must return a Learner, as `trained` does")
+        learners[method.label] = learner
+    return Experiment(config.as_table(dataset.scenario), dataset, streams, learners)
+
+
+def run_experiment(
+    experiment: Experiment,
+    out: Path,
+    restart: bool = False,
+    progress: Callable[[str, int], None] = lambda label, tasks: None,
+) -> dict[str, Any]:
+    """Run what the folder `out` does not hold yet, and return the content of `results.json`.
+
+    Args:
+        experiment: from `prepare`.
+        out: is written by the first process of a cluster only.
+        restart: discard the run that `out` holds.
+        progress: is told a method's label and how many more tasks it has finished.
+    """
+    writes = jax.process_index() == 0
+    folder = RunFolder(out, identity_of(experiment.config, experiment.dataset))
+    jobs = list(product(experiment.streams.items(), experiment.learners.items()))
+    with storage.locked(out) if writes else nullcontext():
+        finished, run = ([], None) if restart else folder.resume()
+        _check_in_step(len(finished), 0 if run is None else len(run.matrix))
+        if writes:
+            if not finished and run is None:
+                folder.begin()
+            folder.write_config()
+        for record in finished:
+            progress(record["method"], len(record["matrix"]))
+        for ((seed, fold), stream), (label, learner) in jobs[len(finished) :]:
+            start = run or Run(learner.init(seed))
+            progress(label, len(start.matrix))
+            try:
+                for run in run_tasks(learner, stream, start):
+                    if len(run.matrix) == len(stream):
+                        finished.append(_record(label, seed, fold, run))
+                        run = None
+                    if writes:
+                        folder.save(finished, run)
+                    progress(label, 1)
+            except TrainingError as error:
+                where = f"{label}, seed {seed}" + ("" if fold is None else f", fold {fold}")
+                raise TrainingError(f"{where}, {error}") from error
+        results = _results(experiment, finished)
+        if writes:
+            _write_outputs(folder, results, finished)
+    return results
+
+
+def environment() -> dict[str, Any]:
+    """The software and the devices that a run uses."""
+    return {
+        "ugcl_jax": __version__,
+        "python": platform.python_version(),
+        **{name: version(name) for name in ("jax", "flax", "optax", "numpy", "scipy")},
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu_cores": os.cpu_count(),
+        "devices": [device.device_kind for device in jax.devices()],
+        "processes": jax.process_count(),
+    }
+
+
+def _record(label: str, seed: int, fold: int | None, run: Run) -> dict[str, Any]:
+    return {
+        "method": label,
+        "seed": seed,
+        "fold": fold,
+        "ap": run.ap,
+        "af": run.af,
+        "matrix": list(run.matrix),
+        "seconds": round(run.seconds, 3),
+        "state_bytes": state_bytes(run.state),
+        "tasks": list(run.log),
+    }
+
+
+def _results(experiment: Experiment, finished: list[dict[str, Any]]) -> dict[str, Any]:
+    methods: dict[str, Any] = {}
+    for label in experiment.learners:
+        runs = [_without(r, "method", "tasks") for r in finished if r["method"] == label]
+        methods[label] = {}
+        for score in ("ap", "af"):
+            values = [run[score] for run in runs]
+            methods[label] |= {score: metrics.mean(values), f"{score}_std": metrics.deviation(values)}
+        methods[label]["runs"] = runs
+    return {
+        "format": RESULTS_FORMAT,
+        "config": experiment.config,
+        "protocol": experiment.protocol(),
+        "environment": environment(),
+        "methods": methods,
+    }
+
+
+def _write_outputs(folder: RunFolder, results: dict[str, Any], finished: list[dict[str, Any]]) -> None:
+    # Imported here because Matplotlib is slow to load, and only this step needs it.
+    from ugcl_jax.experiments import pictures
+
+    log = [{key: record[key] for key in ("method", "seed", "fold", "tasks")} for record in finished]
+    folder.write("results.json", storage.json_bytes(results))
+    folder.write("log.json", storage.json_bytes(log))
+    folder.write("matrix.png", pictures.score_matrices(results))
+    folder.write("curve.png", pictures.accuracy_curves(results))
+
+
+def _without(record: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in record.items() if key not in keys}
+
+
+def _check_in_step(runs: int, tasks: int) -> None:
+    """Processes that resumed from different places would wait on each other for ever."""
+    if jax.process_count() > 1:
+        places = np.asarray(multihost_utils.process_allgather(np.array([runs, tasks])))
+        if (places != places[0]).any():
+            raise InputError(
+                "the processes see different checkpoints; put --out on storage that all can "
+                "read, or start afresh with --restart"
+            )

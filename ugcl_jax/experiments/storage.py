@@ -1,0 +1,138 @@
+"""Folders of JSON and safetensors that a kill, a full disk or a second writer leaves whole.
+
+One JSON file names the file of arrays and holds its checksum. New arrays go to a new file, and
+replacing the JSON file, which is atomic, commits them.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from filelock import FileLock, Timeout
+
+from ugcl_jax.errors import InputError
+from ugcl_jax.experiments.encoding import decode, encode
+from ugcl_jax.version import __version__
+
+FORMAT = 1
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Create `folder` and be its only writer. The same thread may enter again."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder.resolve() / ".lock", timeout=0, is_singleton=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"another process is writing to {folder}; wait for it to end") from None
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Replace the file at `path` in one step, or else leave it as it was."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise _unwritable(path, error) from None
+
+
+def json_bytes(value: Any) -> bytes:
+    """Indented JSON, in which NaN is refused."""
+    return json.dumps(value, indent=1, allow_nan=False).encode() + b"\n"
+
+
+def save(path: Path, about: dict[str, Any], content: Any) -> None:
+    """Write JSON values and a tree that `encode` takes, while the folder of `path` is `locked`."""
+    arrays: dict[str, np.ndarray] = {}
+    tree = encode(content, arrays)
+    packed = safetensors.numpy.save(arrays)
+    digest = hashlib.sha256(packed).hexdigest()
+    manifest = {"format": FORMAT, "version": __version__, "about": about}
+    manifest |= {"arrays": digest, "content": tree}
+    text = json_bytes(manifest | {"checksum": _checksum(manifest)})
+    file = _arrays_file(path, digest)
+    is_new = not file.exists()
+    write_file(file, packed)
+    try:
+        write_file(path, text)
+    except InputError:
+        if is_new:
+            file.unlink()
+        raise
+    for pattern in (f"{path.stem}-*.safetensors", f".{path.stem}-*.safetensors.partial"):
+        for old in set(path.parent.glob(pattern)) - {file}:
+            old.unlink(missing_ok=True)
+
+
+def load(path: Path) -> tuple[dict[str, Any], Any]:
+    """What `save` was given.
+
+    Raises:
+        InputError: a file is missing or damaged, or the format is newer than this package's.
+    """
+    manifest = _manifest(path)
+    file = _arrays_file(path, manifest["arrays"])
+    try:
+        packed = file.read_bytes()
+    except OSError as error:
+        if _manifest(path) != manifest:  # A writer has just committed newer arrays.
+            return load(path)
+        raise _damaged(path, f"{file.name} cannot be read ({error.strerror})") from None
+    if hashlib.sha256(packed).hexdigest() != manifest["arrays"]:
+        raise _damaged(path, f"{file.name} is cut short or changed")
+    return manifest["about"], decode(manifest["content"], safetensors.numpy.load(packed))
+
+
+def _manifest(path: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads(path.read_bytes())
+    except OSError as error:
+        raise _damaged(path, f"{path.name} cannot be read ({error.strerror})") from None
+    except (ValueError, RecursionError):
+        raise _damaged(path, f"{path.name} is not JSON") from None
+    if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
+        raise _damaged(path, f"{path.name} states no format")
+    if manifest["format"] > FORMAT:
+        raise InputError(
+            f"{path.parent} has format {manifest['format']}, which is newer than this package's "
+            f"{FORMAT}; upgrade ugcl-jax"
+        )
+    if manifest.pop("checksum", None) != _checksum(manifest):
+        raise _damaged(path, f"{path.name} does not match its checksum")
+    return manifest
+
+
+def _checksum(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def _arrays_file(path: Path, digest: str) -> Path:
+    return path.with_name(f"{path.stem}-{digest[:16]}.safetensors")
+
+
+def _damaged(path: Path, cause: str) -> InputError:
+    return InputError(f"{path.parent} is damaged: {cause}; restore it from a copy, or start anew")
+
+
+def _unwritable(path: Path, error: OSError) -> InputError:
+    return InputError(f"{path} cannot be written ({error.strerror}); free space or choose another place")

@@ -1,0 +1,177 @@
+"""Learners with a frozen encoder and a readout that is solved exactly from streaming moments.
+
+The moments add up, so after any stream the readout is the one that all the data at once gives.
+"""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ugcl_jax.errors import InputError, TrainingError, UgclWarning
+from ugcl_jax.graphs.collection import Items
+from ugcl_jax.graphs.devices import mesh_of
+from ugcl_jax.graphs.padded import GraphsTuple
+from ugcl_jax.methods import calibration
+from ugcl_jax.methods.calibration import Sample
+from ugcl_jax.methods.contract import Info, Learner, State, class_numbers, grown_classes
+from ugcl_jax.methods.settings import Settings
+from ugcl_jax.models import readouts
+from ugcl_jax.models.embedding import Embedded, embed
+from ugcl_jax.models.encoders import Encoder
+from ugcl_jax.models.lift import Lift
+from ugcl_jax.models.moments import Moments, merge, moments_of
+from ugcl_jax.models.network import Params
+from ugcl_jax.models.reservoir import Status
+from ugcl_jax.models.scaler import fit_scaler, scale_graph, scale_items
+
+CHUNK = 4096
+"""Items whose float64 features are in memory at once."""
+
+
+def closed_form(
+    settings: Settings,
+    encoder: Encoder,
+    readout: Literal["lda", "ridge"],
+    lift: Lift | None = None,
+    priors: bool = False,
+) -> Learner:
+    """A learner of classes or, with `settings.regression`, of a numeric target by ridge.
+
+    Args:
+        settings: gives the shrinkage and the devices.
+        encoder: fixed, with the scaler and the lift, by the first task.
+        readout: for classes.
+        lift: widens the encoder's vectors.
+        priors: favour frequent classes, as F1 against a large background needs.
+    """
+    mesh = mesh_of(settings.devices)
+
+    def lifted(model: Params, vectors: Any) -> Any:
+        return vectors if lift is None else lift.apply(model["lift"], vectors)
+
+    def embedded(model: Params, items: Items) -> Embedded:
+        scaled = scale_items(model["scaler"], items.compact())
+        return _checked(embed(encoder, model["encoder"], scaled, mesh), settings)
+
+    def learn(state: State, task: Items) -> tuple[State, Info]:
+        task = task.compact()
+        classes = () if settings.regression else grown_classes(state, task)
+        targets = _targets(task) if settings.regression else None
+        labels = class_numbers(task.labels, classes) if classes else np.zeros(len(task), np.int32)
+        count, model = max(len(classes), 1), state.model
+        if model is None:
+            scaler = fit_scaler(task)
+            graphs = scale_items(scaler, task).graphs
+            model = {"scaler": scaler, "encoder": encoder.fit(_key(state, 0), graphs)}
+        vectors, status, hashes = embedded(model, task)
+        if lift is not None and "lift" not in model:
+            model = model | {"lift": lift.fit(_key(state, 1), vectors)}
+
+        def features(rows: np.ndarray) -> np.ndarray:
+            columns = np.asarray(lifted(model, vectors[rows]))
+            return columns if targets is None else np.column_stack([columns, targets[rows]])
+
+        moments = Moments(**state.extras["moments"]) if state.extras else None
+        for rows in _chunks(len(task)):
+            added = moments_of(features(rows), labels[rows], count)
+            moments = added if moments is None else merge(moments, added)
+        assert moments is not None
+        rows = calibration.lowest_hashes(labels, hashes, count)
+        samples = [Sample(**state.extras["sample"])] if state.extras else []
+        samples.append(Sample(features(rows), labels[rows], hashes[rows]))
+        sample = calibration.merge_samples(samples, count)
+
+        weights, info = _solve(settings, readout, moments, sample, priors)
+        extras = {"moments": moments._asdict(), "sample": sample._asdict()}
+        state = replace(state, classes=classes, model=model | {"readout": weights}, extras=extras)
+        info["unsettled"] = int(np.sum(status != Status.CONVERGED))
+        return replace(state, tasks=state.tasks + 1), info
+
+    def predict(model: Params, graph: GraphsTuple) -> jax.Array:
+        with jax.default_matmul_precision("float32"):
+            vectors = encoder.apply(model["encoder"], scale_graph(model["scaler"], graph)).vectors
+            return _read_out(model["readout"], jnp.asarray(lifted(model, vectors)))
+
+    def score(state: State, items: Items) -> np.ndarray:
+        vectors = embedded(state.model, items).vectors
+        chunks = (np.asarray(lifted(state.model, vectors[rows])) for rows in _chunks(len(items)))
+        return np.concatenate([_read_out(state.model["readout"], chunk) for chunk in chunks])
+
+    return Learner(State, learn, predict, score)
+
+
+def _solve(
+    settings: Settings, readout: str, moments: Moments, sample: Sample, use_priors: bool
+) -> tuple[Params, Info]:
+    """The readout's float32 weights, with temperature and priors folded in."""
+    usable = moments.counts[sample.labels] > 1
+    probes, labels = sample.vectors[usable], sample.labels[usable]
+    fixed = None if settings.shrinkage == "auto" else float(settings.shrinkage)
+    candidates = calibration.SHRINKAGES if fixed is None else np.array([fixed])
+    shrinkage, scale = fixed or calibration.DEFAULT_SHRINKAGE, 1.0
+    enough = len(probes) >= calibration.LEAST_PROBES
+    priors = moments.counts if use_priors else np.ones(len(moments.counts))
+    priors = priors / priors.sum()
+    if settings.regression:
+        solver = readouts.ridge_regressor(moments, probes)
+        if enough:
+            shrinkage = calibration.choose_for_targets(solver, probes[:, -1], candidates)
+    else:
+        make = readouts.discriminant if readout == "lda" else readouts.ridge_classifier
+        solver = make(moments, probes, labels)
+        if enough := enough and len(priors) > 1:
+            shrinkage, scale = calibration.choose_for_classes(solver, labels, priors, candidates)
+        elif readout == "lda":
+            # Squared distances grow with the width, and would make every answer look certain.
+            scale = 1 / moments.means.shape[1]
+    kernel, bias = solver.weights(shrinkage)
+    weights = {
+        "centre": moments.centre[: len(kernel)],
+        "kernel": scale * kernel,
+        "bias": scale * bias + np.log(priors),
+    }
+    origin = "set" if fixed else "chosen" if enough else "default"
+    info = {"shrinkage": shrinkage, "shrinkage_is": origin, "temperature": 1 / scale}
+    return {name: value.astype(np.float32) for name, value in weights.items()}, info
+
+
+def _read_out(readout: Params, features: Any) -> Any:
+    # Centring first keeps float32 rounding small beside the large weights of a small shrinkage.
+    return (features - readout["centre"]) @ readout["kernel"] + readout["bias"]
+
+
+def _checked(embedded: Embedded, settings: Settings) -> Embedded:
+    if not np.isfinite(embedded.vectors).all():
+        raise TrainingError("the encoder's states are not finite; check the scale of the features")
+    if (embedded.status != Status.CONVERGED).any():
+        warnings.warn(
+            f"the reservoir did not converge within {settings.max_steps} steps on some graphs; "
+            "lower spectral_radius, raise max_steps or set graph_radius to own",
+            UgclWarning,
+            stacklevel=2,
+        )
+    return embedded
+
+
+def _targets(task: Items) -> np.ndarray:
+    try:
+        targets = task.labels.astype(np.float64)
+    except ValueError as error:
+        raise InputError(f"regression needs a number as each label: {error}") from None
+    if not len(targets) or not np.isfinite(targets).all():
+        raise InputError("regression needs at least one item, and a finite number as each label")
+    return targets
+
+
+def _key(state: State, purpose: int) -> jax.Array:
+    # Built from its parts, since even a tiny computation on a key costs a compilation.
+    return jax.random.wrap_key_data(np.array([purpose, state.seed], np.uint32))
+
+
+def _chunks(count: int) -> Iterator[np.ndarray]:
+    return (np.arange(start, min(start + CHUNK, count)) for start in range(0, count, CHUNK))

@@ -1,0 +1,151 @@
+"""Runs an encoder over host graphs, without doing any work twice."""
+
+import hashlib
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from functools import partial
+from itertools import groupby, islice
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from ugcl_jax.graphs.batching import batches, fill, take_rows
+from ugcl_jax.graphs.collection import GraphSet, Items
+from ugcl_jax.graphs.devices import over_shards, place, shard_count, whole
+from ugcl_jax.graphs.hashing import graph_hashes, item_hashes, quotient
+from ugcl_jax.graphs.spectral import radius_bounds
+from ugcl_jax.models.encoders import Encoded, Encoder
+from ugcl_jax.models.network import Params
+
+SLAB_NODES = 65_536
+"""Quotients are built for so many nodes at a time, which a CPU's cache holds."""
+
+REMEMBERED_BYTES = 256 * 2**20
+
+# For each encoder with its parameters, the results so far by the hash of the graph.
+_remembered: OrderedDict[tuple[Encoder, bytes], dict[int, Encoded]] = OrderedDict()
+
+
+class Embedded(NamedTuple):
+    """(K, D) vectors, (K,) the `Status` of each item's graph, and (K,) its content hash."""
+
+    vectors: np.ndarray
+    status: np.ndarray
+    hashes: np.ndarray
+
+
+def embed(encoder: Encoder, params: Params, items: Items, mesh: Mesh | None = None) -> Embedded:
+    """The vectors of `items`, with their graphs dealt among the devices of `mesh`.
+
+    The vectors of graphs are remembered by content, up to `REMEMBERED_BYTES`, so that later
+    stages, folds and methods with the same encoder do not compute them again.
+    """
+    items = items.compact()
+    if not items.are_graphs:
+        vectors, status = encode(encoder, params, items.graphs, mesh, nodes=items.index)
+        return Embedded(vectors, status[items.owners], item_hashes(items))
+    table, hashes = _table(encoder, params), graph_hashes(items.graphs)
+    missing = {code: at for at, code in enumerate(hashes.tolist()) if code not in table}
+    if missing:
+        graphs = items.graphs.take(np.array(list(missing.values())))
+        rows = map(Encoded, *encode(encoder, params, graphs, mesh))
+        table.update(zip(missing, rows, strict=True))
+    vectors, status = zip(*(table[code] for code in hashes[items.index].tolist()), strict=True)
+    while sum(map(_size, _remembered.values())) > REMEMBERED_BYTES:
+        _remembered.popitem(last=False)
+    return Embedded(np.stack(vectors), np.array(status), hashes[items.index])
+
+
+def forget_embeddings() -> None:
+    """Free the vectors that `embed` remembers."""
+    _remembered.clear()
+
+
+def encode(
+    encoder: Encoder,
+    params: Params,
+    graphs: GraphSet,
+    mesh: Mesh | None = None,
+    nodes: np.ndarray | None = None,
+) -> Encoded:
+    """A vector for each of `nodes`, or else for each graph; and the status of each graph."""
+    # Graphs of similar radius settle in the same step, so no batch waits for one of them.
+    order = np.argsort(radius_bounds(graphs), kind="stable") if len(graphs) > 1 else np.zeros(1, int)
+    wanted = np.arange(len(graphs)) if nodes is None else nodes
+    counts = None
+    if nodes is None:
+        graphs, counts = _merged(graphs)
+    places = np.full((len(graphs) if nodes is None else graphs.node_count) + 1, -1)
+    places[wanted] = np.arange(len(wanted))
+    vectors, status = None, np.zeros(len(graphs), int)
+    for members, sources, encoded in _encoded_batches(encoder, params, graphs, order, counts, mesh):
+        if vectors is None:
+            vectors = np.empty((len(wanted), encoded.vectors.shape[1]), np.float32)
+        targets = places[members if nodes is None else sources]
+        vectors[targets[targets >= 0]] = encoded.vectors[np.flatnonzero(targets >= 0)]
+        status[members] = encoded.status[: len(members)]
+    return Encoded(vectors, status)
+
+
+def _merged(graphs: GraphSet) -> tuple[GraphSet, np.ndarray]:
+    """The quotient of each graph, and how many nodes each of its nodes stands for."""
+    slabs = fill(graphs.sizes[:, None], np.array([SLAB_NODES]), min(len(graphs), 4096))
+    parts = [quotient(graphs.take(slab[slab >= 0])) for slab in slabs]
+    counts = np.concatenate([np.bincount(part.classes) for part in parts]).astype(np.float32)
+    return GraphSet.concatenate([part.graphs for part in parts]), counts
+
+
+def _encoded_batches(
+    encoder: Encoder,
+    params: Params,
+    graphs: GraphSet,
+    order: np.ndarray,
+    counts: np.ndarray | None,
+    mesh: Mesh | None,
+) -> Iterator[tuple[np.ndarray, np.ndarray, Encoded]]:
+    """Each batch's graphs, the host node in each of its slots, and its results."""
+    shards, params = shard_count(mesh), place(params, mesh)
+    pending: deque[tuple[list[Any], Encoded]] = deque()
+
+    def finished(unread: int) -> Iterator[tuple[np.ndarray, np.ndarray, Encoded]]:
+        while len(pending) > unread:
+            group, results = pending.popleft()
+            parts = (np.split(np.asarray(part), shards) for part in results)
+            for (members, packed), *encoded in zip(group, *parts, strict=False):
+                yield members, packed.sources, Encoded(*encoded)
+
+    def shape(batch: Any) -> list[tuple[int, ...]]:
+        return [leaf.shape for leaf in jax.tree.leaves(batch[1])]
+
+    for _, alike in groupby(batches(graphs, order=order), shape):
+        while group := list(islice(alike, shards)):
+            # A device without a batch of its own repeats the last.
+            dealt = [packed for _, packed in group + group[-1:] * (shards - len(group))]
+            graph, plan, sources = jax.tree.map(lambda *parts: np.stack(parts), *dealt)
+            inputs = graph, plan, None if counts is None else take_rows(counts, sources)
+            pending.append((group, _apply(encoder, mesh, params, place(inputs, mesh, axis=0))))
+            yield from finished(unread=2)
+    yield from finished(unread=0)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _apply(encoder: Encoder, mesh: Mesh | None, params: Params, shards: Any) -> Encoded:
+    def on_shard(params: Params, shard: Any) -> Encoded:
+        return encoder.apply(params, *shard)
+
+    return whole(over_shards(on_shard, mesh, params, shards), mesh)
+
+
+def _table(encoder: Encoder, params: Params) -> dict[int, Encoded]:
+    digest = hashlib.blake2b()
+    for leaf in jax.tree.leaves(params):
+        digest.update(np.asarray(leaf).tobytes())
+    key = encoder, digest.digest()
+    _remembered[key] = _remembered.pop(key, {})
+    return _remembered[key]
+
+
+def _size(table: dict[int, Encoded]) -> int:
+    return len(table) * next(iter(table.values())).vectors.nbytes if table else 0
