@@ -136,14 +136,18 @@ def _learn(
     for batch in _epochs(current, settings, rng):
         loss = cross_entropy(model(batch)[2], batch.y)
         if stored:
-            draws = rng.integers(len(stored), size=settings["replay_size"] or settings["batch_size"])
+            draws = rng.integers(
+                len(stored), size=settings["replay_size"] or settings["batch_size"]
+            )
             old = _collated([stored[draw] for draw in draws])
             states, pooled, logits = model(old, pool=True)
             with torch.no_grad():
                 old_states, old_pooled, _ = teacher(old, pool=True)
             local = _local_loss(states, old_states, old, settings["local_nodes"])
             whole = (1 - functional.cosine_similarity(pooled, old_pooled)).mean()
-            kept = cross_entropy(logits, old.y) + settings["beta"] * local + settings["gamma"] * whole
+            kept = (
+                cross_entropy(logits, old.y) + settings["beta"] * local + settings["gamma"] * whole
+            )
             loss = alpha * loss + (1 - alpha) * kept
         optimiser.zero_grad()
         loss.backward()

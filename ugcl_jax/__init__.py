@@ -1,1 +1,69 @@
-"""Continual learning on graphs in JAX."""
+"""Continual learning on graphs in JAX.
+
+Each name is imported when it is first used, so that `ugcl --help` does not wait for JAX.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ugcl_jax.version import __version__
+
+if TYPE_CHECKING:
+    from ugcl_jax.api import *  # noqa: F403
+
+__all__ = [
+    "Batch",
+    "Dataset",
+    "InputError",
+    "Items",
+    "Learner",
+    "Model",
+    "Network",
+    "Outputs",
+    "ReadOptions",
+    "Reservoir",
+    "Settings",
+    "State",
+    "Strategy",
+    "StreamOptions",
+    "Term",
+    "TrainingError",
+    "UgclWarning",
+    "__version__",
+    "aggregate",
+    "cosine_loss",
+    "cross_entropy",
+    "from_arrays",
+    "from_graphs_tuples",
+    "from_networkx",
+    "from_pyg",
+    "from_smiles",
+    "global_structure_loss",
+    "graph_mask",
+    "load",
+    "local_structure_loss",
+    "make_learner",
+    "make_stream",
+    "max_pool",
+    "mean_pool",
+    "node_mask",
+    "replay_strategy",
+    "run_stream",
+    "sample_nodes",
+    "spectral_radius",
+    "sum_pool",
+    "to_graphs_tuple",
+    "trained",
+    "weighted_sum_and_max_pool",
+    "with_classes",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'ugcl_jax' has no attribute {name!r}")
+    return getattr(import_module("ugcl_jax.api"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -23,7 +23,9 @@ def validated(model: type[Model], values: Mapping[str, Any], table: str = "") ->
             raise unknown_key(key, name, model.model_fields) from None
         if faults[0]["type"] == "missing":
             raise InputError(f"the key {key} is missing; add it") from None
-        demands = [fault["msg"].removeprefix("Input ") for fault in faults if fault["loc"][0] == name]
+        demands = [
+            fault["msg"].removeprefix("Input ") for fault in faults if fault["loc"][0] == name
+        ]
         demand = " or ".join(dict.fromkeys(demands)).replace(" or should be", " or")
         raise InputError(f"{key} is {values.get(name)!r}, but {demand}") from None
 

@@ -9,7 +9,7 @@ import pytest
 from rdkit import Chem, RDConfig
 
 from ugcl_jax.data.atoms import AROMATIC_COLUMN
-from ugcl_jax.data.molecules import molecules_dataset, nci_demo, read_molecules
+from ugcl_jax.data.molecules import from_smiles, nci_demo, read_molecules
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.user_tables import read_user_tables
 from ugcl_jax.errors import InputError, UgclWarning
@@ -27,7 +27,7 @@ def read(request, tmp_path):
 
 
 def test_atom_features_worked_out_by_hand():
-    dataset = molecules_dataset(["C[O-]", "c1ccccc1", "[Xe]", "[CH3]"])
+    dataset = from_smiles(["C[O-]", "c1ccccc1", "[Xe]", "[CH3]"])
     features = dataset.graphs.features
     assert features.shape == (10, 74)
     assert features.dtype == np.float32
@@ -44,7 +44,7 @@ def test_atom_features_worked_out_by_hand():
 
 
 def test_equal_molecules_share_key_group_and_features():
-    dataset = molecules_dataset(["CCO", "[CH3][CH2]O", "CN"], [1.0, None, float("nan")])
+    dataset = from_smiles(["CCO", "[CH3][CH2]O", "CN"], [1.0, None, float("nan")])
     assert list(dataset.keys) == ["CCO", "CCO", "CN"]
     assert dataset.groups[0] == dataset.groups[1] != dataset.groups[2]
     assert list(dataset.labels) == ["1", "", ""]
@@ -53,9 +53,9 @@ def test_equal_molecules_share_key_group_and_features():
 
 def test_sequences_must_match():
     with pytest.raises(InputError, match="2 for smiles, 1 for label"):
-        molecules_dataset(["C", "N"], ["a"])
+        from_smiles(["C", "N"], ["a"])
     with pytest.raises(InputError, match="one string"):
-        molecules_dataset("CCO")
+        from_smiles("CCO")
 
 
 def test_invalid_rows_are_skipped_quietly_or_refused(read, capfd):
@@ -118,7 +118,7 @@ def test_sdf_gives_the_same_graphs_as_smiles(read):
     with pytest.warns(UgclWarning, match="in row 2"):
         dataset = read(text.replace("\n", "\r\n"), "m.sdf")
     assert (list(dataset.ids), list(dataset.labels)) == (["ethanol", "3"], ["x", "y"])
-    expected = molecules_dataset(["CCO", "c1cc[nH]c1"]).graphs.features
+    expected = from_smiles(["CCO", "c1cc[nH]c1"]).graphs.features
     np.testing.assert_array_equal(dataset.graphs.features, expected)
 
 

@@ -53,6 +53,9 @@ def _gnn_benchmark(file: str, items: int, classes: int) -> Entry:
     return Entry((file,), address, items, classes)
 
 
+BUNDLED = "nci"
+"""The demo's molecules, which come with RDKit and need no download."""
+
 CATALOGUE: Mapping[str, Entry] = {
     "enzymes": _tu("ENZYMES", 600, 6),
     "aromaticity": Entry(
@@ -103,3 +106,8 @@ CATALOGUE: Mapping[str, Entry] = {
         protocol={"task_sizes": [3]},
     ),
 }
+
+
+def is_name(source: object) -> bool:
+    """Whether `source` names a data set, and so is not taken as a path."""
+    return isinstance(source, str) and (source == BUNDLED or source in CATALOGUE)

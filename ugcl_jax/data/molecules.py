@@ -52,7 +52,7 @@ def parse_molecules(
     return table_molecules(_smi_table(name, content, options, layout), options, featuriser)
 
 
-def molecules_dataset(
+def from_smiles(
     smiles: Iterable[str],
     labels: Iterable[object] | None = None,
     *,

@@ -180,7 +180,9 @@ def _kept_classes(dataset: Dataset, options: StreamOptions) -> list[str]:
     for name in options.classes or ():
         if name not in present:
             raise InputError(f"classes: {dataset.name} has no {name!r}; it has {_listed(present)}")
-    classes = [c for c in dict.fromkeys(options.classes or present) if counts[c] >= options.min_class_size]
+    classes = [
+        c for c in dict.fromkeys(options.classes or present) if counts[c] >= options.min_class_size
+    ]
     classes = classes[: options.first_classes]
     if len(classes) + sum(name in counts for name in _background(dataset)) < 2:
         raise InputError(
@@ -205,7 +207,9 @@ def _given_tasks(
 ) -> tuple[tuple[tuple[str, ...], ...], np.ndarray]:
     assert dataset.task is not None
     if (blank := used & (dataset.task == "")).any():
-        raise InputError(f"{dataset.name}, row {dataset.rows[blank][0]}: a label but no task; fill it in")
+        raise InputError(
+            f"{dataset.name}, row {dataset.rows[blank][0]}: a label but no task; fill it in"
+        )
     names = list(dict.fromkeys(dataset.task[used][np.argsort(dataset.rows[used], kind="stable")]))
     if all(_number(name) is not None for name in names):
         names = natural_order(names)

@@ -174,7 +174,7 @@ def _method(entry: Any, folder: Path, overruled: Mapping[str, Any]) -> Method:
     fields = dict(entry) if isinstance(entry, dict) else {"name": entry}
     name = fields.pop("name", None)
     if not isinstance(name, str):
-        raise InputError(f"methods: {entry!r} names no method; write \"er\" or {{name = \"er\"}}")
+        raise InputError(f'methods: {entry!r} names no method; write "er" or {{name = "er"}}')
     label = str(fields.pop("label", name))
     check_learner_table(fields, f"methods.{label}")
     file, _, function = name.rpartition(":")

@@ -32,7 +32,9 @@ def scored_items(
     }
 
 
-def class_scores(truth: np.ndarray, answers: np.ndarray, classes: tuple[str, ...]) -> dict[str, Any]:
+def class_scores(
+    truth: np.ndarray, answers: np.ndarray, classes: tuple[str, ...]
+) -> dict[str, Any]:
     """Accuracy, macro accuracy, micro-F1 without the background, and scores by class, in per cent."""
     actual, claimed, hits = (Counter(x.tolist()) for x in (truth, answers, truth[truth == answers]))
 

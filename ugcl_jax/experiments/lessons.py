@@ -38,7 +38,9 @@ def select(
         held_out = labelled & ((dataset.split == VALID) | (dataset.split == TEST))
     usable = labelled & ~held_out
     if not usable.any():
-        raise InputError(f"{dataset.name} has no labelled item to train on; check its label and split columns, or --label")
+        raise InputError(
+            f"{dataset.name} has no labelled item to train on; check its label and split columns, or --label"
+        )
     hashes = np.column_stack([item_keys(dataset), _text_hashes(labels)])
     repeated = np.isin(mix(hashes[:, 0]) + hashes[:, 1], mix(taught[:, 0]) + taught[:, 1])
     definite = taught
@@ -50,7 +52,9 @@ def select(
         relabelled &= ~dataset.presumed
     if relabelled.any():
         rows = np.sort(dataset.rows[relabelled]).tolist()
-        named = ", ".join(map(str, rows[:MOST_ROWS_NAMED])) + (", ..." * (len(rows) > MOST_ROWS_NAMED))
+        named = ", ".join(map(str, rows[:MOST_ROWS_NAMED])) + (
+            ", ..." * (len(rows) > MOST_ROWS_NAMED)
+        )
         _warn(
             f"{dataset.name}, row{'s' * (len(rows) > 1)} {named}: taught before with another "
             "label. Both labels now count; to drop the old one, teach a new model"

@@ -68,7 +68,9 @@ class Model:
     ) -> "Model":
         """A model after its first lesson. With `regression=True`, labels are numeric targets."""
         if method in NOT_TEACHABLE:
-            raise InputError(f"{method} cannot be taught in lessons, as {NOT_TEACHABLE[method]}; use ugcl run")
+            raise InputError(
+                f"{method} cannot be taught in lessons, as {NOT_TEACHABLE[method]}; use ugcl run"
+            )
         recipe = _saveable_recipe(method)
         dataset = data if isinstance(data, Dataset) else load(data, options)
         chosen = validated(Settings, settings | {"scenario": dataset.scenario})
@@ -77,7 +79,11 @@ class Model:
         return model.learn(dataset, classes=classes, options=options)
 
     def learn(
-        self, data: Data, *, classes: Iterable[str] | None = None, options: ReadOptions | None = None
+        self,
+        data: Data,
+        *,
+        classes: Iterable[str] | None = None,
+        options: ReadOptions | None = None,
     ) -> "Model":
         """The model after one more lesson, of new classes, known ones or both.
 
@@ -114,7 +120,9 @@ class Model:
         known = None if self.settings.regression else self.state.classes
         chosen, counts = scored_items(dataset, known)
         truth, answers = dataset.labels[chosen], self._answers(dataset.items().select(chosen))[0]
-        scores = target_scores(truth, answers) if known is None else class_scores(truth, answers, known)
+        scores = (
+            target_scores(truth, answers) if known is None else class_scores(truth, answers, known)
+        )
         taught = np.isin(lessons.item_keys(dataset)[chosen], self.taught[:, 0])
         return scores | counts | {"taught": int(taught.sum())}
 

@@ -73,5 +73,7 @@ def _score_row(learner: Learner, state: State, stream: Stream, stage: int) -> li
     predicted = np.array(state.classes, object)[scores.argmax(axis=1)]
     for number, mask in enumerate(masks):
         classes = stream.task_classes[number]
-        row[number] = metrics.task_score(stream.metric, items.labels[mask], predicted[mask], classes)
+        row[number] = metrics.task_score(
+            stream.metric, items.labels[mask], predicted[mask], classes
+        )
     return row

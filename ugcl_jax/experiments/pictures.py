@@ -31,7 +31,11 @@ def score_matrices(results: dict[str, Any]) -> bytes:
         if len(matrix) <= MOST_LABELLED_TASKS:
             for row, column in np.argwhere(~np.isnan(matrix)):
                 score = matrix[row, column]
-                style = {"color": "black" if score > 60 else "white", "ha": "center", "va": "center"}
+                style = {
+                    "color": "black" if score > 60 else "white",
+                    "ha": "center",
+                    "va": "center",
+                }
                 panel.text(column + 1, row + 1, f"{score:.0f}", fontsize=8, **style)
         panel.set_title(label, parse_math=False)
         panel.set(xlabel="score on task", ylabel="after task")
@@ -60,7 +64,9 @@ def accuracy_curves(results: dict[str, Any]) -> bytes:
     panel.set_ylim(0, 102)
     panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     panel.grid(alpha=0.3)
-    legend = figure.legend(lines, list(results["methods"]), loc="outside right upper", frameon=False)
+    legend = figure.legend(
+        lines, list(results["methods"]), loc="outside right upper", frameon=False
+    )
     for text in legend.get_texts():
         text.set_parse_math(False)
     return _png(figure)

@@ -16,7 +16,9 @@ from ugcl_jax.validation import validated
 ENTRY_POINT_GROUP = "ugcl_jax.methods"
 
 
-def make_learner(method: str = DEFAULT_METHOD, scenario: str = "graphs", **settings: Any) -> Learner:
+def make_learner(
+    method: str = DEFAULT_METHOD, scenario: str = "graphs", **settings: Any
+) -> Learner:
     """The named method for a scenario, with any `Settings` that differ from its defaults."""
     return find_recipe(method)(validated(Settings, settings | {"scenario": scenario}))
 

@@ -43,8 +43,13 @@ class Predictions:
         """A row for each item in input order. An unreadable one has its reason under `error`."""
         dataset, empty = self.dataset, dict.fromkeys(self.columns)
         columns = {"id": dataset.ids, "prediction": self.labels, "confidence": self.confidence}
-        given = {k: v.tolist() for k, v in (columns | dict(dataset.details)).items() if v is not None}
-        rows = [empty | dict(zip(given, cells, strict=True)) for cells in zip(*given.values(), strict=True)]
+        given = {
+            k: v.tolist() for k, v in (columns | dict(dataset.details)).items() if v is not None
+        }
+        rows = [
+            empty | dict(zip(given, cells, strict=True))
+            for cells in zip(*given.values(), strict=True)
+        ]
         rows += [empty | {"id": fault.id, "error": fault.reason} for fault in dataset.unreadable]
         numbers = [*dataset.rows.tolist(), *(fault.row for fault in dataset.unreadable)]
         return [rows[at] for at in np.argsort(numbers, kind="stable")]
@@ -53,7 +58,9 @@ class Predictions:
         """For documents, a row for each run of linked boxes with one label, in reading order."""
         details, matrix = self.dataset.details, self.dataset.graphs.adjacency
         if "text" not in details or self.confidence is None:
-            raise InputError(f"{self.dataset.name}: fields need documents with classes; leave out --fields")
+            raise InputError(
+                f"{self.dataset.name}: fields need documents with classes; leave out --fields"
+            )
         receivers = np.repeat(np.arange(len(self.labels)), np.diff(matrix.indptr))
         alike = self.labels[receivers] == self.labels[matrix.indices]
         links = csr(alike, matrix.indices.copy(), matrix.indptr.copy(), len(self.labels))

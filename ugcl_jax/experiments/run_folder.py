@@ -114,5 +114,7 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
         changes.append("version of the data")
     if before["version"] != now["version"]:
         changes.append(f"package version ({before['version']}, now {now['version']})")
-    edited = [file for file, digest in now["files"].items() if before["files"].get(file, digest) != digest]
+    edited = [
+        file for file, digest in now["files"].items() if before["files"].get(file, digest) != digest
+    ]
     return changes + [f"version of the method file {file}" for file in edited]

@@ -149,7 +149,10 @@ def _results(experiment: Experiment, finished: list[dict[str, Any]]) -> dict[str
         methods[label] = {}
         for score in ("ap", "af"):
             values = [run[score] for run in runs]
-            methods[label] |= {score: metrics.mean(values), f"{score}_std": metrics.deviation(values)}
+            methods[label] |= {
+                score: metrics.mean(values),
+                f"{score}_std": metrics.deviation(values),
+            }
         methods[label]["runs"] = runs
     return {
         "format": RESULTS_FORMAT,
@@ -160,7 +163,9 @@ def _results(experiment: Experiment, finished: list[dict[str, Any]]) -> dict[str
     }
 
 
-def _write_outputs(folder: RunFolder, results: dict[str, Any], finished: list[dict[str, Any]]) -> None:
+def _write_outputs(
+    folder: RunFolder, results: dict[str, Any], finished: list[dict[str, Any]]
+) -> None:
     # Imported here because Matplotlib is slow to load, and only this step needs it.
     from ugcl_jax.experiments import pictures
 

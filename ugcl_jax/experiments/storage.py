@@ -135,4 +135,6 @@ def _damaged(path: Path, cause: str) -> InputError:
 
 
 def _unwritable(path: Path, error: OSError) -> InputError:
-    return InputError(f"{path} cannot be written ({error.strerror}); free space or choose another place")
+    return InputError(
+        f"{path} cannot be written ({error.strerror}); free space or choose another place"
+    )

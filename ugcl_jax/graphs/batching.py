@@ -74,7 +74,9 @@ def fill(loads: np.ndarray, budget: np.ndarray, slots: int) -> np.ndarray:
     totals = np.pad(np.cumsum(loads, axis=0), ((1, 0), (0, 0))).T.copy()
     starts = [0]
     while (start := starts[-1]) < len(loads):
-        ends = (np.searchsorted(t, t[start] + b, "right") for t, b in zip(totals, budget, strict=True))
+        ends = (
+            np.searchsorted(t, t[start] + b, "right") for t, b in zip(totals, budget, strict=True)
+        )
         starts.append(max(min(start + slots, int(min(ends)) - 1), start + 1))
     positions = np.array(starts[:-1], int)[:, None] + np.arange(slots)
     return np.where(positions < np.array(starts[1:])[:, None], positions, -1)

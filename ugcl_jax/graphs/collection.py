@@ -30,7 +30,9 @@ def ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])
 
 
-def csr(values: np.ndarray, columns: np.ndarray, starts: np.ndarray, width: int) -> sparse.csr_array:
+def csr(
+    values: np.ndarray, columns: np.ndarray, starts: np.ndarray, width: int
+) -> sparse.csr_array:
     """A CSR matrix with 32-bit indices where they fit, which halves a large graph's memory."""
     index = np.int32 if max(len(values), width) < 2**31 else np.int64
     parts = values, columns.astype(index, copy=False), starts.astype(index, copy=False)

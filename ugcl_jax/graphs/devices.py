@@ -19,7 +19,9 @@ def mesh_of(count: int | None = None) -> Mesh | None:
     """A mesh of the first `count` devices, by default all; None for a single one."""
     devices = jax.devices()
     if count is not None and count > len(devices):
-        raise InputError(f"devices is {count}, but JAX has {len(devices)}; lower it or leave it out")
+        raise InputError(
+            f"devices is {count}, but JAX has {len(devices)}; lower it or leave it out"
+        )
     devices = devices[:count]
     return Mesh(np.array(devices), (AXIS,)) if len(devices) > 1 else None
 

@@ -81,7 +81,9 @@ def _transposed(matrix: SparseMatrix) -> SparseMatrix:
     if matrix.ordering is None or matrix.ordering.by_column is None:
         return SparseMatrix(matrix.columns, matrix.rows, matrix.values, shape)
     rows, columns, values = (
-        part.at[matrix.ordering.by_column].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        part.at[matrix.ordering.by_column].get(
+            mode="promise_in_bounds", wrap_negative_indices=False
+        )
         for part in (matrix.columns, matrix.rows, matrix.values)
     )
     return SparseMatrix(rows, columns, values, shape, Ordering(matrix.ordering.column_starts))

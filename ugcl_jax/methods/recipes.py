@@ -36,8 +36,13 @@ def experience_replay(settings: Settings, local: bool = False, global_: bool = F
         structure.append(terms.global_structure(settings.gamma))
     if settings.distil_current:
         structure += [t._replace(name=f"{t.name}-current", on="current") for t in structure]
-    parts = terms.replay(settings.class_balance), *structure
-    return trained(settings, Strategy(parts, partial(update_buffer, settings)))
+    return trained(settings, replay_strategy(settings, *structure))
+
+
+def replay_strategy(settings: Settings, *further: terms.Term) -> Strategy:
+    """The buffer and the replay loss of `er`, with `further` terms beside it."""
+    parts = terms.replay(settings.class_balance), *further
+    return Strategy(parts, remember=partial(update_buffer, settings))
 
 
 def gesn_slda(settings: Settings) -> Learner:

@@ -84,7 +84,9 @@ def step_loss(
     students = {side: forward(params, side) for side in batches}
     teachers = {side: teacher(side) for side in {term.on for term in objective.terms}}
     new = students["current"]
-    parts = [cross_entropy(new.logits, batches["current"].labels, new.known, objective.class_balance)]
+    parts = [
+        cross_entropy(new.logits, batches["current"].labels, new.known, objective.class_balance)
+    ]
     total = context.shares[0] * parts[0]
     for number, term in enumerate(objective.terms):
         key = jax.random.fold_in(keys, number)

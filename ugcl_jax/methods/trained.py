@@ -44,9 +44,17 @@ class Strategy:
 def trained(settings: Settings, strategy: Strategy) -> Learner:
     """A learner that trains the network of `settings` by `strategy`."""
     if settings.regression:
-        raise InputError("this method learns classes only; for regression use analytic or gesn-ridge")
+        raise InputError(
+            "this method learns classes only; for regression use analytic or gesn-ridge"
+        )
     mesh = mesh_of(settings.devices)
-    network = Network(settings.scenario == "graphs", settings.width, settings.depth, settings.backbone, settings.first_residual)
+    network = Network(
+        settings.scenario == "graphs",
+        settings.width,
+        settings.depth,
+        settings.backbone,
+        settings.first_residual,
+    )
 
     def learn(state: State, task: Items) -> tuple[State, Info]:
         classes = grown_classes(state, task)
@@ -96,7 +104,9 @@ def _fit(
         network, terms, settings.class_balance, settings.clip_norm, settings.weight_decay, mesh
     )
     params = with_classes(old, len(state.classes))
-    known = np.pad(old["head"]["known"], (0, len(params["head"]["known"]) - len(old["head"]["known"])))
+    known = np.pad(
+        old["head"]["known"], (0, len(params["head"]["known"]) - len(old["head"]["known"]))
+    )
     teacher = params | {"head": params["head"] | {"known": known}}
 
     labels = class_numbers(task.labels, state.classes)
@@ -108,7 +118,9 @@ def _fit(
         labels = class_numbers(memory.labels, state.classes)
         feeds["stored"] = item_feed(memory, labels, Schedule(draws, epochs), shard_count(mesh))
         taught = infer(network, teacher, memory, states=True)
-        alpha = len(memory) / (len(memory) + len(task)) if settings.alpha is None else settings.alpha
+        alpha = (
+            len(memory) / (len(memory) + len(task)) if settings.alpha is None else settings.alpha
+        )
         shares = [alpha, 1 - alpha]
 
     key = generator(state, TERMS).integers(2**32, size=2, dtype=np.uint32)

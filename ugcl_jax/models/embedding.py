@@ -72,7 +72,9 @@ def encode(
 ) -> Encoded:
     """A vector for each of `nodes`, or else for each graph; and the status of each graph."""
     # Graphs of similar radius settle in the same step, so no batch waits for one of them.
-    order = np.argsort(radius_bounds(graphs), kind="stable") if len(graphs) > 1 else np.zeros(1, int)
+    order = (
+        np.argsort(radius_bounds(graphs), kind="stable") if len(graphs) > 1 else np.zeros(1, int)
+    )
     wanted = np.arange(len(graphs)) if nodes is None else nodes
     counts = None
     if nodes is None:

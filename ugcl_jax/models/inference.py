@@ -28,7 +28,9 @@ def infer(network: Network, params: Params, items: Items, states: bool = False) 
     too_large = graphs.node_count > CHUNK_NODES or graphs.adjacency.nnz > CHUNK_EDGES
     if items.scenario == "nodes" and too_large:
         nodes = layer_by_layer(network, params, graphs)
-        return Outputs(nodes, None, np.asarray(apply_head(params["head"], nodes[items.index])), known)
+        return Outputs(
+            nodes, None, np.asarray(apply_head(params["head"], nodes[items.index])), known
+        )
     parts = []
     for members, packed in batches(graphs):
         outputs = jax.device_get(_apply(network, params, packed.graph, packed.plan))

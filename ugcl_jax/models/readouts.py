@@ -106,7 +106,9 @@ def _ridge(
     return Solver(weights, held_out)
 
 
-def _spectrum(scatter: np.ndarray, fallback: float) -> tuple[Callable[[float], np.ndarray], np.ndarray]:
+def _spectrum(
+    scatter: np.ndarray, fallback: float
+) -> tuple[Callable[[float], np.ndarray], np.ndarray]:
     """The eigenvalues of the shrunk inverse as a function of the shrinkage, and the eigenvectors.
 
     Where each class is a single point the scatter is zero, and `fallback` stands in for its size.

@@ -9,7 +9,6 @@ from ugcl_jax.graphs.collection import Features, Items
 from ugcl_jax.graphs.padded import GraphsTuple
 from ugcl_jax.models.network import Params
 
-
 FAR = 3
 
 

@@ -1,0 +1,83 @@
+"""The process-wide settings that only the command line may change."""
+
+import contextlib
+import ctypes
+import os
+import sys
+
+import jax
+
+from ugcl_jax.data.download import cache_folder
+from ugcl_jax.errors import InputError
+
+CLUSTER_VARIABLES = "UGCL_COORDINATOR", "UGCL_PROCESSES", "UGCL_PROCESS_ID"
+COMPILATION_CACHE_BYTES = 2**30
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def start(device: str | None = None, distributed: bool = False) -> None:
+    """Set JAX up before its first use.
+
+    Raises:
+        InputError: there is no such `device`, or the cluster cannot be joined.
+    """
+    _keep_freed_memory()
+    _cache_compilations()
+    if device == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+    if distributed:
+        _join_cluster()
+    if device is not None and jax.default_backend() != device:
+        extra = "tpu" if device == "tpu" else "cuda12 or cuda13"
+        raise InputError(
+            f"--device {device}: JAX finds no {device.upper()} here, only "
+            f"{jax.default_backend()}; install the extra {extra}, or leave out --device"
+        )
+
+
+def _join_cluster() -> None:
+    coordinator, processes, process_id = given = [os.environ.get(n, "") for n in CLUSTER_VARIABLES]
+    explicit = {}
+    if any(given):
+        if not (coordinator and processes.isdecimal() and process_id.isdecimal()):
+            raise InputError(
+                f"--distributed: set all of {', '.join(CLUSTER_VARIABLES)} (host:port and two "
+                "numbers), or none of them to detect the cluster"
+            )
+        is_loopback = coordinator.startswith(("127.", "localhost:", "[::1]"))
+        explicit = {
+            "coordinator_address": coordinator,
+            "num_processes": int(processes),
+            "process_id": int(process_id),
+            "coordinator_bind_address": coordinator if is_loopback else None,
+            "cluster_detection_method": "deactivate",
+        }
+    try:
+        jax.distributed.initialize(**explicit)  # type: ignore[arg-type]
+    except (ValueError, RuntimeError) as error:
+        raise InputError(
+            f"--distributed: no cluster could be joined ({error}); "
+            f"outside Slurm, MPI and TPU pods, set {', '.join(CLUSTER_VARIABLES)}"
+        ) from None
+
+
+def _cache_compilations() -> None:
+    if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
+        return
+    folder = cache_folder() / "compiled"
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if os.access(folder, os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_max_size", COMPILATION_CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system, which must clear them again for every batch."""
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError, OSError):
+            tune = ctypes.CDLL(None).mallopt
+            tune(_M_MMAP_THRESHOLD, 32 * 2**20)
+            tune(_M_TRIM_THRESHOLD, 256 * 2**20)

@@ -1,0 +1,214 @@
+"""The commands and their arguments. Heavy modules load inside a command, so help is instant."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ugcl_jax.cli.terminal import guarded
+from ugcl_jax.version import __version__
+
+app = typer.Typer(
+    help="Continual learning on graphs: new classes, task after task, without forgetting.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+class Blank(StrEnum):
+    OTHER = "other"
+    UNLABELLED = "unlabelled"
+
+
+class Device(StrEnum):
+    CPU = "cpu"
+    GPU = "gpu"
+    TPU = "tpu"
+
+
+def _option(name: str, metavar: str | None, text: str, **more: Any) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, show_default=False, **more)
+
+
+DataArgument = Annotated[str, typer.Argument(metavar="DATA", help="A path or a catalogue name.")]
+ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A model's folder.")]
+OutFolder = Annotated[Path | None, _option("--out", "DIR", "Default: a new folder under runs/.")]
+Changes = Annotated[list[str] | None, _option("--set", "KEY=VALUE", "Change a config key.")]
+AsJson = Annotated[bool, _option("--json", None, "Print JSON.")]
+Label = Annotated[str | None, _option("--label", "COLUMN", "The column that holds the labels.")]
+Sheet = Annotated[str | None, _option("--sheet", "NAME", "The sheet of a workbook.")]
+BlankOption = Annotated[
+    Blank | None, _option("--blank", None, "What a blank box in a document is.")
+]
+Strict = Annotated[bool, _option("--strict", None, "Refuse unreadable rows instead of skipping.")]
+SEED_RANGE = {"min": 0, "max": 2**31 - 1}
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"ugcl {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        _option("--version", None, "Print the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(out: OutFolder = None) -> None:
+    """Compare methods on the molecules that RDKit ships. Needs no network."""
+    from ugcl_jax.cli import running
+
+    running.demo(out)
+
+
+@app.command()
+def run(
+    target: Annotated[
+        str,
+        typer.Argument(metavar="CONFIG.toml|DATA", help="A config, a path or a catalogue name."),
+    ],
+    method: Annotated[
+        list[str] | None, _option("--method", "NAME", "A method, or file.py:name. Repeatable.")
+    ] = None,
+    seeds: Annotated[
+        int | None, _option("--seeds", "N", "Run seeds 0 to N-1.", min=1, max=10_000)
+    ] = None,
+    seed: Annotated[
+        list[int] | None, _option("--seed", "K", "Run this seed. Repeatable.", **SEED_RANGE)
+    ] = None,
+    changes: Changes = None,
+    out: OutFolder = None,
+    restart: Annotated[bool, _option("--restart", None, "Discard the run in --out.")] = False,
+    device: Annotated[
+        Device | None, _option("--device", None, "Default: the best there is.")
+    ] = None,
+    distributed: Annotated[bool, _option("--distributed", None, "Join a cluster.")] = False,
+    label: Label = None,
+    sheet: Sheet = None,
+    blank: BlankOption = None,
+    strict: Strict = False,
+) -> None:
+    """Take methods through a stream of tasks and compare them. The same --out resumes."""
+    if seeds and seed:
+        raise typer.BadParameter("give either --seeds or --seed, not both")
+    from ugcl_jax.cli import running
+
+    running.run(
+        target,
+        _changes(changes, label, sheet, blank, strict),
+        methods=method or [],
+        seeds=seed or range(seeds or 0),
+        out=out,
+        restart=restart,
+        device=device,
+        distributed=distributed,
+    )
+
+
+@app.command()
+def inspect(
+    target: Annotated[
+        str, typer.Argument(metavar="DATA|MODEL", help="A path, a catalogue name or a model.")
+    ],
+    as_json: AsJson = False,
+    changes: Changes = None,
+    label: Label = None,
+    sheet: Sheet = None,
+    blank: BlankOption = None,
+    strict: Strict = False,
+) -> None:
+    """Say what some data, or a model, holds."""
+    from ugcl_jax.cli import teaching
+
+    teaching.inspect(target, _changes(changes, label, sheet, blank, strict), as_json)
+
+
+@app.command()
+def learn(
+    model: ModelArgument,
+    data: DataArgument,
+    method: Annotated[str | None, _option("--method", "NAME", "Default: analytic.")] = None,
+    classes: Annotated[str | None, _option("--classes", "A,B", "Teach only these labels.")] = None,
+    regression: Annotated[bool, _option("--regression", None, "Labels are numbers.")] = False,
+    changes: Changes = None,
+    seed: Annotated[int | None, _option("--seed", "K", "Default: 0.", **SEED_RANGE)] = None,
+    label: Label = None,
+    sheet: Sheet = None,
+    blank: BlankOption = None,
+    strict: Strict = False,
+) -> None:
+    """Create a model, or teach it new classes or more examples."""
+    from ugcl_jax.cli import teaching
+
+    tables = _changes(changes, label, sheet, blank, strict)
+    teaching.learn(model, data, tables, method, classes, regression, seed)
+
+
+@app.command()
+def predict(
+    model: ModelArgument,
+    data: DataArgument,
+    out: Annotated[Path | None, _option("--out", "FILE.csv", "Default: standard output.")] = None,
+    fields: Annotated[
+        Path | None, _option("--fields", "FILE.csv", "Write the fields found in documents.")
+    ] = None,
+    raw: Annotated[bool, _option("--raw", None, "Leave spreadsheet formulas unescaped.")] = False,
+    changes: Changes = None,
+    label: Label = None,
+    sheet: Sheet = None,
+    blank: BlankOption = None,
+    strict: Strict = False,
+) -> None:
+    """Write a model's prediction for each item, as CSV."""
+    from ugcl_jax.cli import teaching
+
+    teaching.predict(model, data, _changes(changes, label, sheet, blank, strict), out, fields, raw)
+
+
+@app.command()
+def evaluate(
+    model: ModelArgument,
+    data: DataArgument,
+    as_json: AsJson = False,
+    changes: Changes = None,
+    label: Label = None,
+    sheet: Sheet = None,
+    blank: BlankOption = None,
+    strict: Strict = False,
+) -> None:
+    """Score a model on labelled data."""
+    from ugcl_jax.cli import teaching
+
+    teaching.evaluate(model, data, _changes(changes, label, sheet, blank, strict), as_json)
+
+
+def main() -> None:
+    """The `ugcl` command."""
+    with guarded():
+        app(prog_name="ugcl")
+
+
+def _changes(
+    assignments: list[str] | None,
+    label: str | None,
+    sheet: str | None,
+    blank: Blank | None,
+    strict: bool,
+) -> dict[str, dict[str, Any]]:
+    """Config values by table and key, from `--set` and from the flags for reading data."""
+    from ugcl_jax.experiments.config import parse_changes
+
+    changes = parse_changes(assignments or [])
+    flags = {"label": label, "sheet": sheet, "blank": blank and blank.value, "strict": strict}
+    changes["data"] |= {key: value for key, value in flags.items() if value}
+    return changes

@@ -1,0 +1,125 @@
+"""`ugcl run` and `ugcl demo`."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import jax
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from ugcl_jax.cli import backend
+from ugcl_jax.cli.terminal import counted, figure, harmless, note, say, say_pairs, say_table
+from ugcl_jax.experiments.config import read_config
+from ugcl_jax.experiments.demo import demo_config
+from ugcl_jax.experiments.run_folder import new_folder
+from ugcl_jax.experiments.runner import Experiment, prepare, run_experiment
+
+MOST_LISTED = 16
+
+
+def run(
+    target: str,
+    changes: dict[str, dict[str, Any]],
+    *,
+    methods: Iterable[str],
+    seeds: Iterable[int],
+    out: Path | None,
+    restart: bool,
+    device: str | None,
+    distributed: bool,
+) -> None:
+    config = read_config(target, changes, methods, seeds)
+    backend.start(device, distributed)
+    _carry_out(prepare(config), out, restart)
+
+
+def demo(out: Path | None) -> None:
+    backend.start()
+    note("Learning to count the aromatic atoms of real molecules, a few counts at a time.")
+    _carry_out(prepare(demo_config()), out, restart=False)
+
+
+def _carry_out(experiment: Experiment, out: Path | None, restart: bool) -> None:
+    if jax.process_index() > 0:
+        # Without --out there is nothing to resume, and only the first process makes a folder.
+        run_experiment(experiment, out or Path(), restart or out is None)
+        return
+    out = out or new_folder(experiment.dataset.name)
+    _say_protocol(experiment)
+    try:
+        with _progress(experiment) as advance:
+            results = run_experiment(experiment, out, restart, advance)
+    except KeyboardInterrupt:
+        note(f"Stopped. To resume, run the same command with --out {out} and without --restart")
+        raise
+    say()
+    say_table(("method", "AP", "AF", "runs", "seconds", "state MB"), _rows(results))
+    say()
+    say("AP is the mean score on all tasks at the end; a negative AF is forgetting.")
+    say(f"Results and pictures are in {out}")
+
+
+def _say_protocol(experiment: Experiment) -> None:
+    protocol = experiment.protocol()
+    features, split = protocol["features"], protocol["split"]
+    devices = Counter(device.device_kind for device in experiment.devices())
+    dropped = [f"{name} ({count})" for name, count in protocol["classes_dropped"].items()]
+    tasks = [" ".join(names) for names in protocol["tasks"]]
+    lines = {
+        "data": f"{protocol['data']} ({protocol['scenario']})",
+        "features": f"{features['count']}: {features['source']}",
+        "classes": f"{len(protocol['classes_kept'])} kept, dropped: {_listed(dropped) or 'none'}",
+        "tasks": f"{len(tasks)}: {_listed(tasks, ' | ')}",
+        "split": f"{split['rule']}: {split['train']:,} train, {split['valid']:,} valid, {split['test']:,} test",
+        "edges": protocol["edge_mode"],
+        "metric": f"{protocol['metric']} on {protocol['scored_on']} items",
+        "unscored tasks": _listed(protocol["tasks_without_test_items"]),
+        "untrained classes": _listed(protocol["classes_without_training_items"]),
+        "devices": ", ".join(f"{count} x {kind}" for kind, count in devices.items()),
+    }
+    say_pairs({name: line for name, line in lines.items() if line})
+    sys.stdout.flush()
+
+
+@contextmanager
+def _progress(experiment: Experiment) -> Iterator[Callable[[str, int], None]]:
+    """Bars on a terminal; elsewhere a plain line for each finished run."""
+    tasks = len(next(iter(experiment.streams.values())))
+    total, done = tasks * len(experiment.streams), Counter[str]()
+    name = TextColumn("{task.description}", markup=False)
+    columns = name, BarColumn(), MofNCompleteColumn(), TextColumn("tasks"), TimeElapsedColumn()
+    is_live = sys.stderr.isatty()
+    bars = Progress(*columns, console=Console(stderr=True), refresh_per_second=4)
+    rows = {label: bars.add_task(harmless(label), False, total) for label in experiment.learners}
+
+    def advance(label: str, count: int) -> None:
+        done[label] += count
+        bars.start_task(rows[label])
+        bars.advance(rows[label], count)
+        if count and not is_live and done[label] % tasks == 0:
+            note(f"{label}: {done[label] // tasks} of {counted(total // tasks, 'run')} done")
+
+    with bars if is_live else nullcontext():
+        yield advance
+
+
+def _rows(results: dict[str, Any]) -> Iterator[list[str]]:
+    for label, method in results["methods"].items():
+        runs = method["runs"]
+        yield [
+            label,
+            figure(method["ap"], method["ap_std"]),
+            figure(method["af"], method["af_std"]),
+            str(len(runs)),
+            figure(sum(run["seconds"] for run in runs) / len(runs)),
+            figure(max(run["state_bytes"] for run in runs) / 1e6),
+        ]
+
+
+def _listed(names: list[Any], separator: str = ", ") -> str:
+    more = [f"and {len(names) - MOST_LISTED} more"] if len(names) > MOST_LISTED else []
+    return separator.join(map(str, names[:MOST_LISTED] + more))

@@ -1,0 +1,196 @@
+"""`ugcl learn`, `predict`, `evaluate` and `inspect`."""
+
+import csv
+import sys
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from ugcl_jax.cli import backend
+from ugcl_jax.cli.terminal import counted, figure, note, say, say_json, say_pairs, say_table
+from ugcl_jax.data.catalogue import CATALOGUE
+from ugcl_jax.data.load import load
+from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.data.summary import summarise
+from ugcl_jax.errors import InputError
+from ugcl_jax.experiments import storage
+from ugcl_jax.experiments.config import check_learner_table
+from ugcl_jax.experiments.living import Model, is_model
+from ugcl_jax.experiments.predictions import FIELD_COLUMNS, to_csv
+from ugcl_jax.methods.settings import DEFAULT_METHOD
+from ugcl_jax.validation import validated
+
+Changes: TypeAlias = dict[str, dict[str, Any]]
+
+LEFT_OUT = {
+    "skipped": "taught before",
+    "unlabelled": "without a label to teach",
+    "held_out": "marked valid or test",
+    "unreadable": "unreadable",
+}
+
+
+def learn(
+    folder: Path,
+    data: str,
+    changes: Changes,
+    method: str | None,
+    classes: str | None,
+    regression: bool,
+    seed: int | None,
+) -> None:
+    options, settings = _read_options(changes, also="learner"), changes["learner"]
+    check_learner_table(settings)
+    wanted = None if classes is None else next(csv.reader([classes], skipinitialspace=True), [])
+    backend.start()
+    with storage.locked(folder):
+        exists = is_model(folder)
+        if exists:
+            model = Model.load(folder)
+            asked = {"method": method, "seed": seed, "regression": regression or None} | settings
+            _check_unchanged(folder, model, asked)
+            model = model.learn(data, classes=wanted, options=options)
+        else:
+            if any(not path.name.startswith(".") for path in folder.iterdir()):
+                raise InputError(f"{folder} holds other files and no model; name a new folder")
+            settings = settings | {"regression": regression, "seed": seed or 0}
+            model = Model.create(
+                data, method or DEFAULT_METHOD, classes=wanted, options=options, **settings
+            )
+        if model.lessons[-1]["learnt"]:
+            model.save(folder)
+    _say_lesson(folder, model, exists)
+
+
+def predict(
+    folder: Path, data: str, changes: Changes, out: Path | None, fields: Path | None, raw: bool
+) -> None:
+    options = _read_options(changes)
+    places = [path.resolve() for path in (Path(data), out, fields) if path is not None]
+    if len(set(places)) < len(places):
+        raise InputError("DATA, --out and --fields must be different files, or one would be lost")
+    backend.start()
+    predictions = Model.load(folder).predict(data, options=options)
+    if fields is not None:
+        found = predictions.fields()
+        storage.write_file(fields, to_csv(found, FIELD_COLUMNS, raw).encode())
+        note(f"Wrote {counted(len(found), 'field')} to {fields}")
+    rows = predictions.rows()
+    content = to_csv(rows, predictions.columns, raw).encode()
+    if out is None:
+        sys.stdout.buffer.write(content)
+    else:
+        storage.write_file(out, content)
+        note(f"Wrote {counted(len(rows), 'row')} to {out}")
+
+
+def evaluate(folder: Path, data: str, changes: Changes, as_json: bool) -> None:
+    options = _read_options(changes)
+    backend.start()
+    scores = Model.load(folder).evaluate(data, options=options)
+    if as_json:
+        return say_json(scores)
+    lines = {"items": f"{scores['items']:,}" + " (the test rows)" * scores["test_rows_only"]}
+    if "mae" in scores:
+        lines |= {
+            "MAE": f"{scores['mae']:.4g}",
+            "R²": "-" if scores["r2"] is None else f"{scores['r2']:.4f}",
+        }
+    else:
+        names = {"accuracy": "accuracy", "macro accuracy": "macro_accuracy", "micro-F1": "micro_f1"}
+        lines |= {name: figure(scores[key]) for name, key in names.items()}
+    counts = {
+        "taught": "of them were taught to the model, which flatters the scores",
+        "unknown_labels": "left out, since the model does not know their label",
+        "unreadable": "left out",
+    }
+    say_pairs(
+        lines
+        | {k.replace("_", " "): f"{scores[k]:,} {why}" for k, why in counts.items() if scores[k]}
+    )
+    if "per_class" in scores:
+        say()
+        rows = (
+            [
+                name,
+                *(figure(row[key]) for key in ("precision", "recall", "f1")),
+                f"{row['support']:,}",
+            ]
+            for name, row in scores["per_class"].items()
+        )
+        say_table(("class", "precision", "recall", "F1", "support"), rows)
+    return None
+
+
+def inspect(target: str, changes: Changes, as_json: bool) -> None:
+    options = _read_options(changes)
+    if target not in CATALOGUE and is_model(target):
+        facts = Model.load(target).describe()
+    else:
+        facts = summarise(load(target, options))
+    if as_json:
+        return say_json(facts)
+    lines = {}
+    for key, value in facts.items():
+        if key != "settings":
+            value = len(value) if isinstance(value, dict | list) else value
+            is_count = isinstance(value, int) and not isinstance(value, bool)
+            lines[key.replace("_", " ")] = (
+                f"{value:,}" if is_count else {True: "yes", False: "no"}.get(value, value)
+            )
+    say_pairs(lines)
+    if facts["classes"]:
+        say()
+        say_table(("class", "items"), ([name, f"{n:,}"] for name, n in facts["classes"].items()))
+    return None
+
+
+def _read_options(changes: Changes, also: str = "") -> ReadOptions:
+    for table, values in changes.items():
+        if values and table not in ("data", also):
+            raise InputError(
+                f"--set {next(iter(values))}: keys of [{table}] do not apply to this command"
+            )
+    return validated(ReadOptions, changes["data"], "data")
+
+
+def _check_unchanged(folder: Path, model: Model, asked: dict[str, Any]) -> None:
+    fixed = model.settings.model_dump(mode="json") | {
+        "method": model.method,
+        "seed": model.state.seed,
+    }
+    for key, value in asked.items():
+        if value is not None and value != fixed[key]:
+            raise InputError(
+                f"{folder} was created with {key} = {fixed[key]}, and that cannot become {value}; "
+                "leave it out, or name a new folder"
+            )
+
+
+def _say_lesson(folder: Path, model: Model, existed: bool) -> None:
+    lesson, facts = model.lessons[-1], model.describe()
+    verb = "Created" if not existed else "Updated" if lesson["learnt"] else "Nothing new for"
+    say(f"{verb} the {model.method} model in {folder}")
+    new = set(lesson["new_classes"])
+
+    def classes(are_new: bool) -> str:
+        return ", ".join(
+            f"{c} ({n:,})" for c, n in lesson["classes"].items() if (c in new) == are_new
+        )
+
+    left_out = [f"{lesson[key]:,} {why}" for key, why in LEFT_OUT.items() if lesson[key]]
+    known = "a numeric target" if facts["regression"] else counted(len(facts["classes"]), "class")
+    lines = {
+        "learnt": counted(lesson["learnt"], "item"),
+        "new classes": classes(are_new=True),
+        "more of": classes(are_new=False),
+        "skipped": ", ".join(left_out),
+        "now knows": f"{known}, from {counted(facts['items'], 'item')}",
+    }
+    if "shrinkage" in lesson:
+        why = " (the default: too few examples to choose it)" * (
+            lesson["shrinkage_is"] == "default"
+        )
+        lines["shrinkage"] = f"{lesson['shrinkage']:.2g}{why}"
+    if facts["stores_examples"]:
+        lines["memory"] = f"{model.method} stores examples from your data in the model's folder"
+    say_pairs({name: line for name, line in lines.items() if line})

@@ -1,0 +1,14 @@
+"""The demo: aromatic-atom counts of the NCI molecules that RDKit ships."""
+
+from ugcl_jax.experiments.config import Config, read_config
+
+METHODS = "finetune", "er-gs-ls", "gesn-slda", "analytic"
+
+
+def demo_config() -> Config:
+    """A stream that is short enough to finish within a minute on two cores."""
+    changes = {
+        "stream": {"min_class_size": 100},
+        "learner": {"epochs": 12, "memory_per_class": 100, "alpha": 0.5},
+    }
+    return read_config("nci", changes, METHODS)
