@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from ugcl_jax.cli import backend
 from ugcl_jax.cli.terminal import counted, figure, note, say, say_json, say_pairs, say_table
-from ugcl_jax.data.catalogue import CATALOGUE
+from ugcl_jax.data.catalogue import is_name
 from ugcl_jax.data.load import load
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.summary import summarise
@@ -123,7 +123,7 @@ def evaluate(folder: Path, data: str, changes: Changes, as_json: bool) -> None:
 
 def inspect(target: str, changes: Changes, as_json: bool) -> None:
     options = _read_options(changes)
-    if target not in CATALOGUE and is_model(target):
+    if not is_name(target) and is_model(target):
         facts = Model.load(target).describe()
     else:
         facts = summarise(load(target, options))

@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ugcl_jax.data.catalogue import CATALOGUE
+from ugcl_jax.data.catalogue import BUNDLED, CATALOGUE
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.files import Files, is_container
 from ugcl_jax.data.options import ReadOptions
@@ -45,6 +45,8 @@ def load(
         InputError: the data is missing, damaged, over a limit, or not what `featuriser` describes.
     """
     options = options or ReadOptions()
+    if source == BUNDLED:
+        return _imported("molecules", "nci_demo")(featuriser)
     if isinstance(source, str) and source in CATALOGUE:
         return _read_entry(source, options, featuriser)
     path = os.path.expanduser(source)  # noqa: PTH111 - os.path does not raise on odd names

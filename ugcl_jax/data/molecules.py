@@ -76,7 +76,7 @@ def from_smiles(
     return table_molecules(table, options or ReadOptions(), featuriser)
 
 
-def nci_demo() -> Dataset:
+def nci_demo(featuriser: Mapping[str, Any] | None = None) -> Dataset:
     """The NCI molecules that RDKit ships, labelled by their number of aromatic atoms.
 
     The atoms' aromatic flag is withheld, since the label is its sum. The few rows that RDKit
@@ -87,7 +87,10 @@ def nci_demo() -> Dataset:
     dataset = _dataset(table, None, parse_smiles(table.columns[0]), ReadOptions(), None)
     flags = dataset.graphs.features[:, AROMATIC_COLUMN]
     counts = np.add.reduceat(flags, dataset.graphs.offsets[:-1]).astype(int)
-    return _with_features(replace(dataset, labels=text_array(counts)), "atoms", aromatic_flag=False)
+    check_kind(featuriser, KIND, table.name)
+    wanted = featuriser or {"features": "atoms", "aromatic_flag": False}
+    dataset = replace(dataset, labels=text_array(counts))
+    return _with_features(dataset, wanted["features"], wanted["aromatic_flag"])
 
 
 def table_molecules(

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ugcl_jax.data.catalogue import CATALOGUE
+from ugcl_jax.data.catalogue import CATALOGUE, is_name
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.streams import StreamOptions
 from ugcl_jax.errors import InputError
@@ -141,7 +141,7 @@ def _config(
 
     data = validated(DataOptions, tables["data"], "data")
     protocol = CATALOGUE[data.source].protocol if data.source in CATALOGUE else {}
-    if data.source not in CATALOGUE:
+    if not is_name(data.source):
         base = Path() if "source" in changes.get("data", {}) else folder
         data = data.model_copy(update={"source": _absolute(data.source, base)})
     check_learner_table(tables["learner"])

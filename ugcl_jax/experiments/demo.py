@@ -1,5 +1,6 @@
 """The demo: aromatic-atom counts of the NCI molecules that RDKit ships."""
 
+from ugcl_jax.data.catalogue import BUNDLED
 from ugcl_jax.experiments.config import Config, read_config
 
 METHODS = "finetune", "er-gs-ls", "gesn-slda", "analytic"
@@ -11,4 +12,4 @@ def demo_config() -> Config:
         "stream": {"min_class_size": 100},
         "learner": {"epochs": 12, "memory_per_class": 100, "alpha": 0.5},
     }
-    return read_config("nci", changes, METHODS)
+    return read_config(BUNDLED, changes, METHODS)

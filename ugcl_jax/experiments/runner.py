@@ -15,6 +15,7 @@ from jax.experimental import multihost_utils
 
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.limits import check_classes
+from ugcl_jax.data.load import load
 from ugcl_jax.data.streams import Stream, make_stream
 from ugcl_jax.errors import InputError, TrainingError
 from ugcl_jax.experiments import metrics, storage
@@ -42,6 +43,10 @@ class Experiment(NamedTuple):
     streams: dict[tuple[int, int | None], Stream]
     learners: dict[str, Learner]
 
+    def devices(self) -> list[Any]:
+        """The devices that the learners use."""
+        return jax.devices()[: self.config["learner"].get("devices")]
+
     def protocol(self) -> dict[str, Any]:
         """The first stream's protocol, with the tasks and classes that any stream names."""
         protocols = [stream.protocol() for stream in self.streams.values()]
@@ -52,8 +57,10 @@ class Experiment(NamedTuple):
         }
 
 
-def prepare(config: Config, dataset: Dataset) -> Experiment:
+def prepare(config: Config) -> Experiment:
     """Build all that can be refused, before any training starts."""
+    recipes = {method.name: find_recipe(method.name) for method in config.methods}
+    dataset = load(config.data.source, config.data)
     check_classes(dataset.labels, dataset.name, config.data)
     folds = [None] if config.stream.folds is None else range(config.stream.folds)
     streams = {
@@ -62,7 +69,7 @@ def prepare(config: Config, dataset: Dataset) -> Experiment:
     }
     learners = {}
     for method in config.methods:
-        learner = find_recipe(method.name)(config.settings(method, dataset.scenario))
+        learner = recipes[method.name](config.settings(method, dataset.scenario))
         if not isinstance(learner, Learner):
             raise InputError(f"the method {method.name} must return a Learner, as `trained` does")
         learners[method.label] = learner
@@ -115,7 +122,7 @@ def run_experiment(
     return results
 
 
-def environment() -> dict[str, Any]:
+def environment(devices: list[Any]) -> dict[str, Any]:
     """The software and the devices that a run uses."""
     return {
         "ugcl_jax": __version__,
@@ -123,7 +130,7 @@ def environment() -> dict[str, Any]:
         **{name: version(name) for name in ("jax", "flax", "optax", "numpy", "scipy")},
         "system": f"{platform.system()} {platform.machine()}",
         "cpu_cores": os.cpu_count(),
-        "devices": [device.device_kind for device in jax.devices()],
+        "devices": [device.device_kind for device in devices],
         "processes": jax.process_count(),
     }
 
@@ -158,7 +165,7 @@ def _results(experiment: Experiment, finished: list[dict[str, Any]]) -> dict[str
         "format": RESULTS_FORMAT,
         "config": experiment.config,
         "protocol": experiment.protocol(),
-        "environment": environment(),
+        "environment": environment(experiment.devices()),
         "methods": methods,
     }
 

@@ -192,7 +192,7 @@ def stack_sparse(
 
 def take_rows(table: np.ndarray, sources: np.ndarray) -> np.ndarray:
     """`table[sources]`, with zeros where a source is -1."""
-    if not len(table):
+    if not table.size:
         return np.zeros(sources.shape + table.shape[1:], table.dtype)
     rows = table.take(sources, axis=0, mode="clip")
     rows[sources < 0] = 0

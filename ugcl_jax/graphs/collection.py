@@ -166,6 +166,10 @@ class GraphSet:
             None if self.edge_kinds is None else self.edge_kinds[edges],
         )
 
+    def bare(self) -> "GraphSet":
+        """The same graphs with no feature column."""
+        return replace(self, features=np.empty((self.node_count, 0), np.float32))
+
     def subgraph(self, nodes: np.ndarray) -> "GraphSet":
         """The one graph that `nodes` induce, numbered in that order, without edge kinds."""
         adjacency = self.adjacency[nodes][:, nodes]

@@ -49,11 +49,13 @@ class Feed(NamedTuple):
         epochs: (steps,) the epoch of each step.
         load: builds the batches of an array of step numbers.
         nodes: the most node slots that one step adds to a load.
+        features: if given, batches have no node features: a slot's are `features[Steps.nodes]`.
     """
 
     epochs: np.ndarray
     load: Callable[[np.ndarray], Steps]
     nodes: int
+    features: np.ndarray | None = None
 
 
 class Schedule(NamedTuple):
@@ -64,20 +66,36 @@ class Schedule(NamedTuple):
 
 
 def shuffled(sizes: np.ndarray, batch_size: int, epochs: int, rng: np.random.Generator) -> Schedule:
-    """Every unit once an epoch, in steps of nearly equal size; `sizes` are their node counts."""
+    """Every unit once an epoch; `sizes` are their node counts.
+
+    Each step takes one unit at random from each band of sizes, so all steps hold nearly the same
+    number of nodes and need little padding.
+    """
     count = len(sizes)
     steps = -(-count // batch_size)
     crowded = np.sort(sizes)[-batch_size:].sum() > STEP_NODES
     draws = []
     for _ in range(epochs):
-        order = np.full(steps * batch_size, -1, np.int32)
-        order[:count] = rng.permutation(count)
+        order = rng.permutation(count).astype(np.int32)
         if crowded:
-            positions = fill(sizes[order[:count], None], np.array([STEP_NODES]), batch_size)
+            positions = fill(sizes[order, None], np.array([STEP_NODES]), batch_size)
             draws.append(np.where(positions >= 0, order[positions], -1))
         else:
-            draws.append(order.reshape(batch_size, steps).T)
+            bands = np.full(batch_size * steps, -1, np.int32)
+            bands[:count] = order[np.argsort(-sizes[order], kind="stable")]
+            # Only the last band that has units can have gaps, so they end each step's row.
+            draws.append(rng.permuted(bands.reshape(batch_size, steps), axis=1).T)
     return Schedule(np.concatenate(draws), np.repeat(np.arange(epochs), list(map(len, draws))))
+
+
+def resampled(
+    sizes: np.ndarray, count: int, epochs: np.ndarray, rng: np.random.Generator
+) -> Schedule:
+    """`count` units for each step, all equally likely, and again one from each band of sizes."""
+    order = rng.permutation(len(sizes)).astype(np.int32)
+    order = order[np.argsort(sizes[order], kind="stable")]
+    places = np.arange(count) * len(sizes) + rng.integers(len(sizes), size=(len(epochs), count))
+    return Schedule(order[places // count], epochs)
 
 
 def item_feed(items: Items, labels: np.ndarray, schedule: Schedule, shards: int) -> Feed:
@@ -160,7 +178,9 @@ def _whole_graph_feed(
     epochs: np.ndarray,
     locate: Callable[[np.ndarray, Packed], tuple[np.ndarray, np.ndarray]],
 ) -> Feed:
-    loads = graph_loads(graphs)
+    loads, features = graph_loads(graphs), None
+    if isinstance(graphs.features, np.ndarray):
+        features, graphs = graphs.features, graphs.bare()
     step_loads = np.max(sum(loads[slot] for slot in np.moveaxis(members, -1, 0)), axis=1)
     # A rare large graph must not set the shape of every step.
     common = step_loads[:, 0] <= max(2 * np.median(step_loads[:, 0]), 2048)
@@ -175,7 +195,7 @@ def _whole_graph_feed(
         packed = pack(graphs, chosen, shape_of(step_loads[steps].max(axis=0)), gradients=True)
         return _steps(packed, chosen, *locate(steps, packed), labels, members.shape[1])
 
-    return Feed(epochs, load, shape_of(step_loads.max(axis=0)).nodes * members.shape[1])
+    return Feed(epochs, load, shape_of(step_loads.max(axis=0)).nodes * members.shape[1], features)
 
 
 def _dealt(draws: np.ndarray, shards: int) -> np.ndarray:
@@ -196,7 +216,9 @@ def _steps(
     numbers = take_rows(labels + 1, positions) - 1
     batch = Batch(packed.graph, graphs >= 0, slots.astype(np.int32), numbers, packed.plan)
     steps = Steps(batch, packed.sources, graphs, positions)
-    return jax.tree.map(lambda part: part.reshape(-1, shards, *part.shape[1:]), steps)
+    return jax.tree.map(
+        lambda part: part.reshape(len(part) // shards, shards, *part.shape[1:]), steps
+    )
 
 
 def _field_loads(field: Field) -> np.ndarray:

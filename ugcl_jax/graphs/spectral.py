@@ -70,8 +70,7 @@ def radius_bounds(graphs: GraphSet) -> np.ndarray:
 def largest_radius(graphs: GraphSet) -> float:
     """The largest `spectral_radius` among host graphs, trying only those whose bound allows it."""
     bounds, largest = radius_bounds(graphs), 0.0
-    bare = replace(graphs, features=np.empty((graphs.node_count, 0), np.float32), edge_kinds=None)
-    for members, packed in batches(bare, order=np.argsort(-bounds, kind="stable")):
+    for members, packed in batches(graphs.bare(), order=np.argsort(-bounds, kind="stable")):
         if bounds[members[0]] < largest:
             break
         radii = np.asarray(spectral_radius(packed.graph, packed.plan))[: len(members)]

@@ -18,7 +18,15 @@ from ugcl_jax.graphs.devices import mesh_of
 from ugcl_jax.graphs.padded import GraphsTuple
 from ugcl_jax.methods import calibration
 from ugcl_jax.methods.calibration import Sample
-from ugcl_jax.methods.contract import Info, Learner, State, class_numbers, grown_classes
+from ugcl_jax.methods.contract import (
+    Info,
+    Learner,
+    Purpose,
+    State,
+    class_numbers,
+    grown_classes,
+    key_for,
+)
 from ugcl_jax.methods.settings import Settings
 from ugcl_jax.models import readouts
 from ugcl_jax.models.embedding import Embedded, embed
@@ -67,10 +75,13 @@ def closed_form(
         if model is None:
             scaler = fit_scaler(task)
             graphs = scale_items(scaler, task).graphs
-            model = {"scaler": scaler, "encoder": encoder.fit(_key(state, 0), graphs)}
+            model = {
+                "scaler": scaler,
+                "encoder": encoder.fit(key_for(state, Purpose.WEIGHTS), graphs),
+            }
         vectors, status, hashes = embedded(model, task)
         if lift is not None and "lift" not in model:
-            model = model | {"lift": lift.fit(_key(state, 1), vectors)}
+            model = model | {"lift": lift.fit(key_for(state, Purpose.LIFT), vectors)}
 
         def features(rows: np.ndarray) -> np.ndarray:
             columns = np.asarray(lifted(model, vectors[rows]))
@@ -166,11 +177,6 @@ def _targets(task: Items) -> np.ndarray:
     if not len(targets) or not np.isfinite(targets).all():
         raise InputError("regression needs at least one item, and a finite number as each label")
     return targets
-
-
-def _key(state: State, purpose: int) -> jax.Array:
-    # Built from its parts, since even a tiny computation on a key costs a compilation.
-    return jax.random.wrap_key_data(np.array([purpose, state.seed], np.uint32))
 
 
 def _chunks(count: int) -> Iterator[np.ndarray]:

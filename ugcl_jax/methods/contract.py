@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -75,9 +76,26 @@ def class_numbers(labels: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:
     return np.array([numbers[label] for label in labels.tolist()], np.int32)
 
 
-def generator(state: State, purpose: int) -> np.random.Generator:
-    """The next task's random draws. Each purpose has its own, so methods share what they can."""
+class Purpose(IntEnum):
+    """Each use of chance has its own draws, so that methods with one seed share what they can."""
+
+    BATCHES = 0
+    REPLAY = 1
+    SELECTION = 2
+    TERMS = 3
+    WEIGHTS = 4
+    LIFT = 5
+
+
+def generator(state: State, purpose: Purpose) -> np.random.Generator:
+    """The random draws of the next task."""
     return np.random.default_rng([state.seed, state.tasks, purpose])
+
+
+def key_for(state: State, purpose: Purpose) -> jax.Array:
+    """A JAX key for the next task, built on the host: splitting one would cost a compilation."""
+    bits = generator(state, purpose).integers(2**32, size=2, dtype=np.uint32)
+    return jax.random.wrap_key_data(bits, impl="threefry2x32")
 
 
 def state_bytes(value: Any) -> int:

@@ -41,7 +41,7 @@ def experience_replay(settings: Settings, local: bool = False, global_: bool = F
 
 def replay_strategy(settings: Settings, *further: terms.Term) -> Strategy:
     """The buffer and the replay loss of `er`, with `further` terms beside it."""
-    parts = terms.replay(settings.class_balance), *further
+    parts = terms.classification("replay", settings.class_balance, "stored"), *further
     return Strategy(parts, remember=partial(update_buffer, settings))
 
 

@@ -1,129 +1,158 @@
-"""The loss of one training step, and the jitted loop over many."""
+"""The jitted parts of a training step: a gradient for each side, then the update.
 
+A step has two sides: the new task's batch and, with replay, a batch of stored items. Compiled
+apart, they need a program for each side's shape rather than for each pair of shapes, and on a
+CPU compiling is a large part of a run. Parameters travel as one flat vector, which keeps both
+the optimiser's program and the cost of a call small.
+"""
+
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh
 
+from ugcl_jax.graphs.compiling import quick_jit
 from ugcl_jax.graphs.devices import joined, over_shards, whole
+from ugcl_jax.graphs.feeds import Steps
 from ugcl_jax.graphs.padded import Batch
-from ugcl_jax.methods.losses import cross_entropy
 from ugcl_jax.methods.terms import Term
 from ugcl_jax.models.network import Network, Outputs, Params
 
 
 @dataclass(frozen=True)
-class Objective:
-    """All that is fixed when a step is compiled."""
+class Layout:
+    """Where each parameter lies in the flat vector."""
+
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def of(cls, params: Params) -> "Layout":
+        leaves, structure = jax.tree.flatten(params)
+        return cls(structure, tuple(leaf.shape for leaf in leaves))
+
+    def flatten(self, params: Params) -> np.ndarray:
+        """On the host. A scalar stands for a whole leaf."""
+        leaves = map(np.broadcast_to, jax.tree.leaves(params), self.shapes)
+        return np.concatenate([leaf.ravel() for leaf in leaves], dtype=np.float32)
+
+    def unflatten(self, flat: Any) -> Params:
+        """On the host or under `jit`."""
+        ends = np.cumsum([math.prod(shape) for shape in self.shapes])
+        split = np.split if isinstance(flat, np.ndarray) else jnp.split
+        parts = zip(split(flat, ends[:-1]), self.shapes, strict=True)
+        return jax.tree.unflatten(self.structure, [part.reshape(shape) for part, shape in parts])
+
+
+@dataclass(frozen=True)
+class Side:
+    """All that is fixed when one side's gradient is compiled."""
 
     network: Network
-    terms: tuple[Term, ...] = ()
-    class_balance: float = 0.0
-    clip_norm: float = 1.0
-    weight_decay: float = 0.0
+    layout: Layout
+    terms: tuple[Term, ...]
     mesh: Mesh | None = None
 
 
 class Context(NamedTuple):
-    """What holds for a whole task.
+    """What holds for one side throughout a task.
 
     Attributes:
-        teacher: the parameters that the previous task left.
-        shares: the factors of the task's loss and of the terms: alpha and 1 - alpha.
+        teacher: the flat parameters that the previous task left.
+        factors: (terms,) each term's weight times its share of the loss, alpha or 1 - alpha.
         key: a legacy PRNG key, into which each step's number is folded.
     """
 
-    teacher: Params
-    shares: Any
+    teacher: Any
+    factors: Any
     key: Any
 
 
 class Inputs(NamedTuple):
-    """A step's data. Batches and outputs have a first axis of shards.
+    """A side's data. Step n takes entry n, modulo their number, of the stacked `steps`.
 
     Attributes:
-        batches: by side: "current" and, with replay, "stored".
-        taught: the teacher's outputs on either, where they were computed beforehand.
-        number: counts the task's steps.
-        rate: the learning rate.
+        steps: the batches, and the host rows that their slots stand for.
+        features: a row for each host node, if the batches come without features.
+        taught: the teacher's outputs on all the host's rows, if they were computed beforehand.
     """
 
-    batches: dict[str, Batch]
-    taught: dict[str, Outputs]
-    number: Any
+    steps: Steps
+    features: Any = None
+    taught: Outputs | None = None
+
+
+class Optimiser(NamedTuple):
+    """Adam with clipping, decoupled decay, and a rate that falls to zero along a cosine.
+
+    Attributes:
+        decay: (parameters,) the weight decay of each.
+        steps: in the whole task.
+    """
+
     rate: Any
+    clip_norm: Any
+    decay: Any
+    steps: Any
 
 
-def step_loss(
-    objective: Objective, params: Params, context: Context, inputs: Inputs
+def side_loss(
+    side: Side, flat: jax.Array, context: Context, inputs: Inputs, number: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """alpha CE + (1 - alpha) (sum of weighted terms), and the parts before weighting.
+    """The weighted sum of the side's terms at step `number`, and the terms before weighting."""
+    shards, *rows = jax.tree.map(lambda part: part[number % len(part)], inputs.steps)
+    if inputs.features is not None:
+        shards = shards._replace(graph=shards.graph._replace(nodes=inputs.features[rows[0]]))
 
-    These are equations 1 and 6 of *Universal Graph Continual Learning*.
-    """
-    network, keys = objective.network, jax.random.fold_in(context.key, inputs.number)
+    def on_shard(flat: jax.Array, batch: Batch) -> Outputs:
+        params = side.layout.unflatten(flat)
+        return side.network.apply(params, batch.graph, batch.items, batch.plan)._replace(known=None)
 
-    def forward(params: Params, side: str) -> Outputs:
-        def on_shard(params: Params, batch: Batch) -> tuple[Any, ...]:
-            return network.apply(params, batch.graph, batch.items, batch.plan)[:3]
+    def with_known(outputs: Outputs, flat: jax.Array) -> Outputs:
+        return outputs._replace(known=side.layout.unflatten(flat)["head"]["known"] > 0)
 
-        parts = over_shards(on_shard, objective.mesh, params, inputs.batches[side])
-        return Outputs(*parts, params["head"]["known"] > 0)  # type: ignore[call-arg]
-
-    def teacher(side: str) -> Outputs:
-        if side not in inputs.taught:
-            return jax.lax.stop_gradient(forward(context.teacher, side))
-        rows = jax.tree.map(lambda part: part.reshape(-1, part.shape[-1]), inputs.taught[side])
-        return rows._replace(known=context.teacher["head"]["known"] > 0)
-
-    batches = {side: joined(b, network.classifies_graphs) for side, b in inputs.batches.items()}
-    students = {side: forward(params, side) for side in batches}
-    teachers = {side: teacher(side) for side in {term.on for term in objective.terms}}
-    new = students["current"]
-    parts = [
-        cross_entropy(new.logits, batches["current"].labels, new.known, objective.class_balance)
-    ]
-    total = context.shares[0] * parts[0]
-    for number, term in enumerate(objective.terms):
-        key = jax.random.fold_in(keys, number)
-        parts.append(term.loss(students[term.on], teachers[term.on], batches[term.on], key))
-        total += context.shares[1] * term.weight * parts[-1]
-    return total, jnp.stack(parts)
+    student = with_known(over_shards(on_shard, side.mesh, flat, shards), flat)
+    taught = None
+    if inputs.taught is not None:
+        tables = zip(inputs.taught[:3], rows, strict=True)
+        taught = Outputs._make([*(table[at.ravel()] for table, at in tables), None])
+    elif any(term.needs_teacher for term in side.terms):
+        taught = over_shards(on_shard, side.mesh, context.teacher, shards)
+    teacher = None if taught is None else with_known(taught, context.teacher)
+    batch = joined(shards, side.network.classifies_graphs)
+    keys = jax.random.split(jax.random.fold_in(context.key, number), len(side.terms))
+    losses = zip(side.terms, keys, strict=True)
+    parts = jnp.stack([term.loss(student, teacher, batch, key) for term, key in losses])
+    return parts @ context.factors, parts
 
 
-def optimiser(objective: Objective) -> optax.GradientTransformation:
-    """Adam with clipping and decoupled decay, before the learning rate."""
-    return optax.chain(
-        optax.clip_by_global_norm(objective.clip_norm),
-        optax.scale_by_adam(),
-        optax.add_decayed_weights(objective.weight_decay, objective.network.decays),
-    )
+@partial(quick_jit, static_argnums=0)
+def side_gradient(
+    side: Side, flat: jax.Array, context: Context, inputs: Inputs, number: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The gradient of `side_loss`, and its terms."""
+    gradient = jax.grad(side_loss, argnums=1, has_aux=True)
+    return whole(gradient(side, flat, context, inputs, number), side.mesh)
 
 
-@partial(jax.jit, static_argnums=0, donate_argnums=1)
-def run_steps(
-    objective: Objective, carry: tuple[Params, Any], context: Context, stacked: Inputs, count: Any
-) -> tuple[tuple[Params, Any], jax.Array]:
-    """Take the first `count` of S stacked steps, in one call that reuses its temporaries.
+def first_moments(flat: np.ndarray) -> optax.ScaleByAdamState:
+    """Adam's state before a task, built on the host to save a compilation."""
+    return optax.ScaleByAdamState(np.int32(0), np.zeros_like(flat), np.zeros_like(flat))
 
-    An input with one step stands for all S.
 
-    Returns:
-        The parameters and optimiser state, and (S, 1 + terms) the parts of each step's loss.
-    """
-
-    def step(index: jax.Array, state: Any) -> Any:
-        (params, moments), log = state
-        inputs = jax.tree.map(lambda part: part[index if len(part) > 1 else 0], stacked)
-        loss = partial(step_loss, objective, context=context, inputs=inputs)
-        gradients, parts = jax.grad(loss, has_aux=True)(params)
-        updates, moments = optimiser(objective).update(gradients, moments, params)
-        params = jax.tree.map(lambda value, update: value - inputs.rate * update, params, updates)
-        return (params, moments), log.at[index].set(parts)
-
-    log = jnp.zeros((len(stacked.rate), 1 + len(objective.terms)))
-    return whole(jax.lax.fori_loop(0, count, step, (carry, log)), objective.mesh)
+@partial(quick_jit, donate_argnums=(1, 2))
+def update(
+    optimiser: Optimiser, flat: jax.Array, moments: optax.ScaleByAdamState, gradients: list[Any]
+) -> tuple[jax.Array, optax.ScaleByAdamState]:
+    """One step along the sum of the sides' `gradients`. `moments.count` numbers the steps."""
+    rate = optimiser.rate * (1 + jnp.cos(jnp.pi * moments.count / optimiser.steps)) / 2
+    clip = optax.clip_by_global_norm(optimiser.clip_norm)
+    gradient, _ = clip.update(sum(gradients[1:], gradients[0]), optax.EmptyState())
+    direction, moments = optax.scale_by_adam().update(gradient, moments)
+    return flat - rate * (direction + optimiser.decay * flat), moments

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 
@@ -15,7 +15,7 @@ from ugcl_jax.methods.losses import (
 )
 from ugcl_jax.models.network import Outputs
 
-Loss: TypeAlias = Callable[[Outputs, Outputs, Batch, jax.Array], jax.Array]
+Loss: TypeAlias = Callable[[Outputs, Any, Batch, jax.Array], jax.Array]
 
 
 class Term(NamedTuple):
@@ -27,23 +27,25 @@ class Term(NamedTuple):
             padding. The teacher is the model as the previous task left it.
         weight: its factor.
         on: the batch that it sees: items drawn from the buffer, or the new task's.
+        needs_teacher: if no term on that batch does, the teacher is not run and is None.
     """
 
     name: str
     loss: Loss
     weight: float = 1.0
     on: Literal["stored", "current"] = "stored"
+    needs_teacher: bool = True
 
 
 # Equal arguments give the same function, so that learners share their compiled steps.
 @cache
-def replay(balance: float = 0.0) -> Term:
-    """Cross-entropy on stored items."""
+def classification(name: str, balance: float, on: Literal["stored", "current"]) -> Term:
+    """Cross-entropy over the classes seen so far; `cross_entropy` explains `balance`."""
 
     def loss(student: Outputs, teacher: Outputs, batch: Batch, key: jax.Array) -> jax.Array:
         return cross_entropy(student.logits, batch.labels, student.known, balance)
 
-    return Term("replay", loss)
+    return Term(name, loss, on=on, needs_teacher=False)
 
 
 @cache

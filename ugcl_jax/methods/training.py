@@ -1,135 +1,108 @@
 """Trains a network on one task: the host's side of the loop."""
 
 from collections.abc import Iterator
+from itertools import repeat
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from ugcl_jax.errors import TrainingError
-from ugcl_jax.graphs.batching import take_rows
-from ugcl_jax.graphs.collection import Items
-from ugcl_jax.graphs.devices import place, shard_count
-from ugcl_jax.graphs.feeds import Feed, Schedule, document_feed, field_feed, item_feed, shuffled
-from ugcl_jax.graphs.sampling import fits_whole
+from ugcl_jax.graphs.devices import place
+from ugcl_jax.graphs.feeds import Feed
 from ugcl_jax.methods.contract import Info
-from ugcl_jax.methods.settings import Settings
-from ugcl_jax.methods.step import Context, Inputs, Objective, optimiser, run_steps
-from ugcl_jax.models.network import Outputs, Params
+from ugcl_jax.methods.step import (
+    Context,
+    Inputs,
+    Optimiser,
+    Side,
+    first_moments,
+    side_gradient,
+    update,
+)
+from ugcl_jax.models.network import Outputs
 
-FULL_BATCH_NODES = 50_000
-FULL_BATCH_EDGES = 1_000_000
-"""A task of one graph trains in full batches if its receptive field is no larger than this."""
+LOAD_NODES = 16_384
+LOAD_STEPS = 64
+"""The host builds as many steps at once as these allow."""
 
-CALL_NODES = 16_384
-CALL_STEPS = 64
-"""One jitted call takes as many steps as these allow."""
+ROOMY_BYTES = 40 * 2**20
 
-
-def task_feed(
-    settings: Settings,
-    objective: Objective,
-    task: Items,
-    labels: np.ndarray,
-    rng: np.random.Generator,
-) -> Feed:
-    """The batches of the new task, for all its epochs."""
-    shards, depth = shard_count(objective.mesh), objective.network.depth
-
-    def schedule(sizes: np.ndarray) -> Schedule:
-        return shuffled(sizes, settings.batch_size, settings.epochs, rng)
-
-    if task.scenario == "graphs":
-        return item_feed(task, labels, schedule(task.graphs.sizes[task.index]), shards)
-    if task.scenario == "nodes-in-graphs":
-        return document_feed(task, labels, schedule(task.graphs.sizes), shards)
-    prune = all(term.on != "current" for term in objective.terms)
-    if settings.batching == "full" or (
-        settings.batching == "auto"
-        and fits_whole(task.graphs, task.index, depth, FULL_BATCH_NODES, FULL_BATCH_EDGES)
-    ):
-        everything = Schedule(np.arange(len(task))[None], np.arange(settings.epochs))
-        return field_feed(task, labels, everything, shards, [None] * depth, rng, prune)
-    fanouts = (settings.fanouts + settings.fanouts[-1:] * depth)[:depth]
-    return field_feed(task, labels, schedule(np.ones(len(task), int)), shards, fanouts, rng, prune)
+CHECK_STEPS = 16
+"""Losses are read this many steps late, so that the host need not wait for the device."""
 
 
-def step_inputs(
-    objective: Objective, feeds: dict[str, Feed], taught: Outputs | None, rate: float
-) -> Iterator[tuple[Inputs, int]]:
-    """Stacks of steps on the devices, each with the number of them that are real.
+class Source(NamedTuple):
+    """One side of a task's steps.
 
-    Args:
-        objective: gives the devices.
-        feeds: by side.
-        taught: the teacher's outputs on the whole buffer, to be looked up instead of recomputed.
-        rate: the learning rate, which falls to zero along a cosine.
+    Attributes:
+        taught: the teacher's outputs on all the feed's items, to be looked up and not recomputed.
     """
-    total, mesh = len(feeds["current"].epochs), objective.mesh
-    room = CALL_NODES // max(sum(feed.nodes for feed in feeds.values()), 1)
-    length = min(1 << max(room.bit_length() - 1, 0), CALL_STEPS)
-    latest: dict[str, tuple[object, object]] = {}
-    for start in range(0, total, length):
-        steps = np.minimum(np.arange(start, start + length, dtype=np.int32), total - 1)
-        loads = {side: feed.load(steps) for side, feed in feeds.items()}
-        for side, load in loads.items():
-            # A full batch comes back as the same object, and stays on the devices.
-            if side not in latest or latest[side][0] is not load:
-                latest[side] = load, place(load.batch, mesh, axis=1)
-        looked_up = {}
-        if taught is not None:
-            sources = loads["stored"][1:]
-            rows = map(take_rows, taught[:3], sources)
-            looked_up["stored"] = place(Outputs(*rows, None), mesh, axis=1)  # type: ignore[call-arg]
-        rates = (rate * (1 + np.cos(np.pi * steps / total)) / 2).astype(np.float32)
-        batches = {side: placed for side, (_, placed) in latest.items()}
-        yield Inputs(batches, looked_up, *place((steps, rates), mesh)), min(length, total - start)
+
+    side: Side
+    context: Context
+    feed: Feed
+    taught: Outputs | None = None
+
+    def inputs(self) -> Iterator[Inputs]:
+        """The inputs of each step in turn, on the devices."""
+        total, mesh = len(self.feed.epochs), self.side.mesh
+        length = total
+        if self.feed.nodes:
+            length = min(1 << max((LOAD_NODES // self.feed.nodes).bit_length() - 1, 0), LOAD_STEPS)
+        tables = place(jax.tree.map(_roomy, (self.feed.features, self.taught)), mesh)
+        for start in range(0, total, length):
+            steps = self.feed.load(np.minimum(start + np.arange(length), total - 1))
+            yield from repeat(
+                Inputs(place(steps, mesh, axis=1), *tables), min(length, total - start)
+            )
 
 
-def train(
-    objective: Objective,
-    params: Params,
-    context: Context,
-    inputs: Iterator[tuple[Inputs, int]],
-    epochs: np.ndarray,
-) -> tuple[Params, Info]:
-    """Run all the steps. Returns host parameters, and the mean of each loss term by epoch.
+def train(flat: np.ndarray, sources: list[Source], optimiser: Optimiser) -> tuple[np.ndarray, Info]:
+    """Run all the steps. Returns the flat parameters, and the mean of each loss term by epoch.
 
     Raises:
         TrainingError: if a loss or a parameter turns non-finite.
     """
-    names = ["task", *(term.name for term in objective.terms)]
-    # Donation may overwrite these, so the caller's arrays are copied first.
-    params = jax.tree.map(np.array, params)
-    # Adam's state starts at zero; building it on the host saves a compilation.
-    shapes = jax.eval_shape(optimiser(objective).init, params)
-    moments = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
-    carry = place((params, moments), objective.mesh)
-    context = place(context, objective.mesh)
-    logs: list[np.ndarray] = []
+    mesh, epochs = sources[0].side.mesh, sources[0].feed.epochs
+    names = [term.name for source in sources for term in source.side.terms]
+    contexts = place([source.context for source in sources], mesh)
+    # Donation overwrites these, so the caller's array is copied first.
+    optimiser, params, moments = place((optimiser, flat.copy(), first_moments(flat)), mesh)
+    log: list[np.ndarray] = []
+    unread: list[Any] = []
 
-    def collect(log: jax.Array, count: int) -> None:
-        parts = np.asarray(log)[:count]
-        if not np.isfinite(parts).all():
-            row, column = np.argwhere(~np.isfinite(parts))[0]
-            step = sum(map(len, logs)) + row
-            raise TrainingError(
-                f"the {names[column]} loss became {parts[row, column]} in epoch "
-                f"{epochs[step] + 1} (step {step + 1}); try a lower learning_rate"
-            )
-        logs.append(parts)
+    def read(count: int) -> None:
+        for _ in range(count):
+            log.append(np.concatenate([np.asarray(parts) for parts in unread.pop(0)]))
+            for at in np.flatnonzero(~np.isfinite(log[-1])):
+                raise TrainingError(
+                    f"the {names[at]} loss became {log[-1][at]} in epoch "
+                    f"{epochs[len(log) - 1] + 1} (step {len(log)}); try a lower learning_rate"
+                )
 
-    pending = None
-    for stacked, count in inputs:
-        carry, log = run_steps(objective, carry, context, stacked, count)
-        # Reading one call behind lets the host build batches while the device works.
-        if pending is not None:
-            collect(*pending)
-        pending = log, count
-    assert pending is not None
-    collect(*pending)
-    params = jax.device_get(carry[0])
-    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
+    for step in zip(*(source.inputs() for source in sources), strict=True):
+        results = [
+            side_gradient(source.side, params, context, inputs, moments.count)
+            for source, context, inputs in zip(sources, contexts, step, strict=True)
+        ]
+        params, moments = update(optimiser, params, moments, [result[0] for result in results])
+        unread.append([result[1] for result in results])
+        read(len(unread) - CHECK_STEPS)
+    read(len(unread))
+    flat = np.array(params)
+    if not np.isfinite(flat).all():
         raise TrainingError("a parameter became non-finite in the last step; lower learning_rate")
-    by_epoch = (np.bincount(epochs, part) / np.bincount(epochs) for part in np.concatenate(logs).T)
+    by_epoch = (np.bincount(epochs, part) / np.bincount(epochs) for part in np.transpose(log))
     losses = {name: means.round(6).tolist() for name, means in zip(names, by_epoch, strict=True)}
-    return params, {"steps": len(epochs), "losses": losses}
+    return flat, {"steps": len(epochs), "losses": losses}
+
+
+def _roomy(table: np.ndarray) -> np.ndarray:
+    """`table` followed by zeros, which row -1 reads, in a height that seldom changes and recompiles."""
+    row_bytes, height = max(table[:1].nbytes, 4 * table.shape[1], 1), 4096
+    while height <= len(table):
+        height *= 32 if 32 * height * row_bytes <= ROOMY_BYTES else 2
+    roomy = np.zeros((height, table.shape[1]), table.dtype)
+    roomy[: len(table)] = table
+    return roomy

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 
 from ugcl_jax.graphs.batching import batches, fill, take_rows
 from ugcl_jax.graphs.collection import GraphSet, Items
+from ugcl_jax.graphs.compiling import quick_jit
 from ugcl_jax.graphs.devices import over_shards, place, shard_count, whole
 from ugcl_jax.graphs.hashing import graph_hashes, item_hashes, quotient
 from ugcl_jax.graphs.spectral import radius_bounds
@@ -132,7 +133,7 @@ def _encoded_batches(
     yield from finished(unread=0)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(quick_jit, static_argnums=(0, 1))
 def _apply(encoder: Encoder, mesh: Mesh | None, params: Params, shards: Any) -> Encoded:
     def on_shard(params: Params, shard: Any) -> Encoded:
         return encoder.apply(params, *shard)

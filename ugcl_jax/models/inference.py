@@ -8,6 +8,7 @@ import numpy as np
 
 from ugcl_jax.graphs.batching import batches, bucket, fill, stack_sparse
 from ugcl_jax.graphs.collection import GraphSet, Items
+from ugcl_jax.graphs.compiling import quick_jit
 from ugcl_jax.graphs.padded import GraphsTuple, Plan
 from ugcl_jax.graphs.sampling import in_degrees
 from ugcl_jax.graphs.sparse import SparseMatrix
@@ -76,12 +77,12 @@ def layer_by_layer(
     return states[:count]
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(quick_jit, static_argnums=0)
 def _apply(network: Network, params: Params, graph: GraphsTuple, plan: Plan) -> Outputs:
     return network.apply(params, graph, plan=plan)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(quick_jit, static_argnums=(0, 1))
 def _convolve(
     network: Network,
     number: int,

@@ -6,6 +6,7 @@ in-degrees in the whole graph.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -19,6 +20,38 @@ def receivers(values: jax.Array, block: SparseMatrix, first: int | jax.Array) ->
     return jax.lax.dynamic_slice_in_dim(values, first, block.shape[0])
 
 
+def propagate(
+    block: SparseMatrix, states: jax.Array, degrees: jax.Array, first: int | jax.Array = 0
+) -> jax.Array:
+    """D^-1/2 (A + I) D^-1/2 states, with D = 1 + degree."""
+    scales = jax.lax.rsqrt(1 + jnp.abs(degrees))
+    own_scales = receivers(scales, block, first)
+    # Scaling the edges is cheaper than two passes over the states.
+    weights = block.values * own_scales[block.rows] * scales[block.columns]
+    own = jnp.square(own_scales)[:, None] * receivers(states, block, first)
+    return own + multiply(replace(block, values=weights), states)
+
+
+def gcn_of_projection(
+    layer: dict[str, Any],
+    kernel: jax.Array,
+    bias: jax.Array,
+    block: SparseMatrix,
+    features: jax.Array,
+    degrees: jax.Array,
+) -> jax.Array:
+    """The GCN `layer` on `features @ kernel + bias`, without forming that product.
+
+    Both maps are linear, so their matrices can be multiplied first. For few features this saves a
+    product over all the nodes, and in reverse mode two more and the aggregation.
+    """
+    dense = layer["Dense_0"]
+    mixed = propagate(block, features, degrees)
+    mixed_ones = propagate(block, jnp.ones((len(features), 1)), degrees)
+    offsets = mixed_ones * (bias @ dense["kernel"]) + dense["bias"]
+    return nn.relu(mixed @ (kernel @ dense["kernel"]) + offsets)
+
+
 class GCNLayer(nn.Module):
     """relu(D^-1/2 (A + I) D^-1/2 H W + b), with D = 1 + degree (Kipf and Welling, 2017)."""
 
@@ -26,13 +59,7 @@ class GCNLayer(nn.Module):
     def __call__(
         self, block: SparseMatrix, states: jax.Array, degrees: jax.Array, first: int | jax.Array
     ) -> jax.Array:
-        scales = jax.lax.rsqrt(1 + jnp.abs(degrees))
-        own_scales = receivers(scales, block, first)
-        # Scaling the edges is cheaper than two passes over the states.
-        weights = block.values * own_scales[block.rows] * scales[block.columns]
-        own = jnp.square(own_scales)[:, None] * receivers(states, block, first)
-        mixed = own + multiply(replace(block, values=weights), states)
-        return nn.relu(nn.Dense(states.shape[1])(mixed))
+        return nn.relu(nn.Dense(states.shape[1])(propagate(block, states, degrees, first)))
 
 
 class GINLayer(nn.Module):
@@ -66,7 +93,7 @@ class GATLayer(nn.Module):
         heads = 1 if width % 4 else 4
         messages = nn.Dense(width, use_bias=False)(states).reshape(len(states), heads, -1)
         own = receivers(messages, block, first)
-        probes = self.param("probes", nn.initializers.normal(0.1), (2, *messages.shape[1:]))
+        probes = self.param("probes", nn.initializers.zeros, (2, *messages.shape[1:]))
         asked, offered = (own * probes[0]).sum(-1), (messages * probes[1]).sum(-1)
 
         own_scores = nn.leaky_relu(asked + receivers(offered, block, first), 0.2)

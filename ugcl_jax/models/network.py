@@ -1,18 +1,16 @@
 """The trained model of *Universal Graph Continual Learning*, as a pure init and apply pair."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ugcl_jax.graphs.padded import GraphsTuple, Plan, adjacency, project, row_sums
 from ugcl_jax.graphs.pooling import weighted_sum_and_max_pool
 from ugcl_jax.graphs.sparse import SparseMatrix
-from ugcl_jax.models.layers import LAYERS, receivers
+from ugcl_jax.models.layers import LAYERS, gcn_of_projection, receivers
 
 Params: TypeAlias = dict[str, Any]
 
@@ -44,7 +42,7 @@ class _Body(nn.Module):
 
     def setup(self) -> None:
         shape = self.features, self.width
-        self.input_kernel = self.param("input_kernel", nn.initializers.glorot_uniform(), shape)
+        self.input_kernel = self.param("input_kernel", nn.initializers.zeros, shape)
         self.input_bias = self.param("input_bias", nn.initializers.zeros, (self.width,))
         self.layers = [LAYERS[self.layer]() for _ in range(self.depth)]
         self.gate = nn.Dense(1)
@@ -66,9 +64,16 @@ class _Body(nn.Module):
         whole = adjacency(graph, plan)
         blocks = () if plan is None else plan.blocks
         degrees = row_sums(whole)
-        states = project(graph.nodes, self.input_kernel) + self.input_bias
+        entry = self.input_kernel, self.input_bias
+        states = project(graph.nodes, entry[0]) + entry[1]
+        is_narrow = not isinstance(graph.nodes, SparseMatrix) and self.features <= 2 * self.width
+        folds = plan is not None and is_narrow and self.layer == "gcn" and not self.first_residual
         for number, block in enumerate(blocks or [whole] * self.depth):
-            states = self.convolve(number, block, states, degrees[: len(states)])
+            if number == 0 and folds:
+                layer = self.variables["params"]["layers_0"]
+                states = gcn_of_projection(layer, *entry, block, graph.nodes, degrees)
+            else:
+                states = self.convolve(number, block, states, degrees[: len(states)])
         if blocks:
             return states, None
         pooled = weighted_sum_and_max_pool(graph, states, self.gate(states), plan)
@@ -96,13 +101,26 @@ class Network:
     layer: str = "gcn"
     first_residual: bool = False
 
-    @partial(jax.jit, static_argnums=(0, 2))
     def init(self, key: jax.Array, features: int) -> Params:
-        """Parameters for `features` input columns and no class yet; see `with_classes`."""
-        one = jnp.ones(1, jnp.int32)
-        graph = GraphsTuple(jnp.zeros((1, features)), None, one - 1, one - 1, None, one, one)
-        body = self._body(features).init(key, graph, None)
-        return {"body": body["params"], "head": empty_head(self.width)}
+        """Parameters for `features` input columns and no class yet; see `with_classes`.
+
+        Matrices are Glorot-uniform. They are drawn on the host, since compiling a sampler for
+        each would take longer than training a small task.
+        """
+        rng = host_generator(key)
+
+        def draw(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> np.ndarray:
+            if leaf.ndim < 2:
+                return np.full(leaf.shape, path[-1].key == "scale", np.float32)
+            limit = np.sqrt(6 / sum(leaf.shape[-2:]))
+            return rng.uniform(-limit, limit, leaf.shape).astype(np.float32)
+
+        one = np.ones(1, np.int32)
+        graph = GraphsTuple(
+            np.zeros((1, features), np.float32), None, one - 1, one - 1, None, one, one
+        )
+        shapes = jax.eval_shape(self._body(features).init, key, graph, None)["params"]
+        return {"body": jax.tree.map_with_path(draw, shapes), "head": empty_head(self.width)}
 
     def apply(
         self,
@@ -143,9 +161,15 @@ class Network:
         return _Body(features, self.width, self.depth, self.layer, self.first_residual)
 
 
+def host_generator(key: jax.Array) -> np.random.Generator:
+    """NumPy draws that a JAX key determines, the same on every backend."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+
 def empty_head(width: int) -> Params:
     """An output layer with no class. `known` marks its used slots and gets no gradient."""
-    return {"kernel": jnp.zeros((width, 0)), "bias": jnp.zeros(0), "known": jnp.zeros(0)}
+    shapes = {"kernel": (width, 0), "bias": (0,), "known": (0,)}
+    return {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
 
 
 def apply_head(head: Params, states: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ugcl_jax.graphs.padded import GraphsTuple, Plan, adjacency, node_owners, project
 from ugcl_jax.graphs.sparse import multiply
-from ugcl_jax.models.network import Params
+from ugcl_jax.models.network import Params, host_generator
 
 
 class Status(IntEnum):
@@ -51,7 +51,7 @@ class Reservoir:
 
     def init(self, key: jax.Array, features: int) -> Params:
         """Random weights, drawn on the host: TPUs have no eigenvalue routine."""
-        rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+        rng = host_generator(key)
         recurrent = rng.uniform(-1, 1, (self.units, self.units))
         recurrent *= self.spectral_radius / np.abs(np.linalg.eigvals(recurrent)).max()
         inputs = self.input_scale * rng.uniform(-1, 1, (features, self.units))
