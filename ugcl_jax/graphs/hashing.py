@@ -67,12 +67,13 @@ class Quotient(NamedTuple):
     classes: np.ndarray
 
 
-def quotient(graphs: GraphSet) -> Quotient:
+def quotient(graphs: GraphSet, larger_than: int = 0) -> Quotient:
     """Merge the nodes of each graph that have the same colour under 1-WL refinement.
 
     Such nodes have equal features and equal sums over their neighbours at every step of any
     message passing, so running it on the quotient is exact. A graph whose colours are still
-    splitting after `REFINEMENT_ROUNDS` is left as it is.
+    splitting after `REFINEMENT_ROUNDS` is left as it is, and so is one of at most `larger_than`
+    nodes.
     """
     owners = np.repeat(np.arange(len(graphs)), graphs.sizes)
     edges = _hashed_edges(graphs)
@@ -80,17 +81,17 @@ def quotient(graphs: GraphSet) -> Quotient:
     spare_bits = np.uint64(max(len(graphs), 2).bit_length())
     prefixes = owners.astype(np.uint64) << (np.uint64(64) - spare_bits)
     colours = mix(row_hashes(graphs.features))
-    counts = np.zeros(len(graphs), np.uint64)
+    counts, is_large = np.zeros(len(graphs), np.uint64), graphs.sizes > larger_than
     for _ in range(REFINEMENT_ROUNDS // 2):
         for _ in range(2):
             colours = mix(colours + mix(edges @ colours))
         ordered = np.sort(prefixes | colours >> spare_bits)
         is_first = np.r_[True, ordered[1:] != ordered[:-1]][: len(ordered)]
         earlier, counts = counts, _run_sums(is_first.astype(np.uint64), graphs.offsets)
-        splitting = (counts != earlier) & (counts < graphs.sizes)
+        splitting = (counts != earlier) & (counts < graphs.sizes) & is_large
         if not splitting.any():
             break
-    colours = np.where(splitting[owners], mix(np.arange(graphs.node_count)), colours)
+    colours = np.where((splitting | ~is_large)[owners], mix(np.arange(graphs.node_count)), colours)
     distinct, classes = np.unique(prefixes | colours >> spare_bits, return_inverse=True)
     kept = np.empty(len(distinct), int)
     kept[classes] = np.arange(len(classes))

@@ -4,14 +4,15 @@ Every example enters the moments. A bounded sample of their vectors is kept by c
 it does not depend on the order of lessons. Each is scored by the readout solved without it.
 """
 
+from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import softmax
 
 from ugcl_jax.models.readouts import Solver
 
-SAMPLE_SIZE = 4096
+SAMPLE_SIZE = 2048
 LEAST_PER_CLASS = 16
 """The classes share `SAMPLE_SIZE` vectors equally, but each may keep at least so many."""
 
@@ -19,9 +20,8 @@ LEAST_PROBES = 10
 DEFAULT_SHRINKAGE = 0.1
 """With fewer than `LEAST_PROBES` examples to leave out, nothing is chosen and this is used."""
 
-SHRINKAGES = np.logspace(-8, 1, 19)
 SHARPNESSES = np.geomspace(0.02, 50, 24)
-RIVALS = 8
+RIVALS = 6
 TIE = 1e-3
 """Losses this close count as equal, and the larger shrinkage wins: it is safer from rounding."""
 
@@ -49,33 +49,50 @@ def merge_samples(samples: list[Sample], classes: int) -> Sample:
 
 
 def choose_for_classes(
-    solver: Solver, labels: np.ndarray, priors: np.ndarray, shrinkages: np.ndarray
+    solver: Solver, labels: np.ndarray, priors: np.ndarray, fixed: float | None
 ) -> tuple[float, float]:
-    """The shrinkage and inverse temperature b of least leave-one-out Brier score.
+    """The shrinkage, unless `fixed`, and inverse temperature b of least leave-one-out Brier score.
 
     Probabilities are softmax(b * output + log prior), and each class counts by its prior. The
     Brier score is bounded, so a few outlying graphs cannot decide.
     """
     weights = (priors / np.maximum(np.bincount(labels, minlength=len(priors)), 1))[labels]
-    losses, scales = [], []
-    for shrinkage in shrinkages:
+
+    @cache
+    def loss_and_scale(shrinkage: float) -> tuple[float, float]:
         outputs = solver.held_out(shrinkage)
-        rivals = np.argsort(-outputs, axis=1)[:, :RIVALS]
-        outputs = np.take_along_axis(outputs, rivals, axis=1)
-        outputs -= outputs[:, :1]
-        candidates = SHARPNESSES / (np.median(-outputs[:, 1]) or 1.0)
-        chances = softmax(candidates[:, None, None] * outputs + np.log(priors)[rivals], axis=2)
-        briers = 1 + (chances * (chances - 2 * (rivals == labels[:, None]))).sum(axis=2)
-        by_scale = briers @ weights / weights.sum()
+        rivals = np.argsort(-outputs, axis=1)[:, :RIVALS].T
+        outputs = np.take_along_axis(outputs.T, rivals, axis=0)
+        outputs -= outputs[0]
+        scales = SHARPNESSES / (np.median(-outputs[1]) or 1.0)
+        chances = priors[rivals] * np.exp(np.maximum(scales[:, None, None] * outputs, -50))
+        chances /= chances.sum(axis=1, keepdims=True)
+        briers = 1 + (chances * (chances - 2 * (rivals == labels))).sum(axis=1)
+        losses = briers @ weights / weights.sum()
         # Where every probe is right, this keeps confidence from running to certainty.
-        best = np.flatnonzero(by_scale <= by_scale.min() + TIE / 10)[0]
-        losses.append(by_scale[best])
-        scales.append(candidates[best])
-    chosen = np.flatnonzero(np.array(losses) <= min(losses) + TIE)[-1]
-    return float(shrinkages[chosen]), float(scales[chosen])
+        best = np.flatnonzero(losses <= losses.min() + TIE / 10)[0]
+        return float(losses[best]), float(scales[best])
+
+    shrinkage = fixed or _least(lambda shrinkage: loss_and_scale(shrinkage)[0])
+    return shrinkage, loss_and_scale(shrinkage)[1]
 
 
-def choose_for_targets(solver: Solver, targets: np.ndarray, shrinkages: np.ndarray) -> float:
-    """The shrinkage of least leave-one-out absolute error."""
-    errors = np.array([np.abs(solver.held_out(s)[:, 0] - targets).mean() for s in shrinkages])
-    return float(shrinkages[np.flatnonzero(errors <= errors.min() * (1 + TIE))[-1]])
+def choose_for_targets(solver: Solver, targets: np.ndarray, fixed: float | None) -> float:
+    """The shrinkage, unless `fixed`, of least leave-one-out absolute error."""
+
+    def log_error(shrinkage: float) -> float:
+        return float(np.log(np.abs(solver.held_out(shrinkage)[:, 0] - targets).mean() + 1e-30))
+
+    return fixed or _least(log_error)
+
+
+def _least(loss: Callable[[float], float]) -> float:
+    """The shrinkage from 1e-8 to 10 of least loss: by powers of ten, then half a power each way."""
+    losses = {float(power): loss(10.0**power) for power in range(-8, 2)}
+
+    def best() -> float:
+        return max(power for power in losses if losses[power] <= min(losses.values()) + TIE)
+
+    near = best() - 0.5, best() + 0.5
+    losses |= {power: loss(10.0**power) for power in near if -8 < power < 1}
+    return 10.0 ** best()

@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ugcl_jax.errors import InputError, TrainingError, UgclWarning
@@ -31,7 +30,6 @@ from ugcl_jax.methods.settings import Settings
 from ugcl_jax.models import readouts
 from ugcl_jax.models.embedding import Embedded, embed
 from ugcl_jax.models.encoders import Encoder
-from ugcl_jax.models.lift import Lift
 from ugcl_jax.models.moments import Moments, merge, moments_of
 from ugcl_jax.models.network import Params
 from ugcl_jax.models.reservoir import Status
@@ -45,22 +43,20 @@ def closed_form(
     settings: Settings,
     encoder: Encoder,
     readout: Literal["lda", "ridge"],
-    lift: Lift | None = None,
+    standardise: bool = False,
     priors: bool = False,
 ) -> Learner:
     """A learner of classes or, with `settings.regression`, of a numeric target by ridge.
 
     Args:
         settings: gives the shrinkage and the devices.
-        encoder: fixed, with the scaler and the lift, by the first task.
+        encoder: fixed, with the scaler, by the first task.
         readout: for classes.
-        lift: widens the encoder's vectors.
+        standardise: shrink each column in proportion to its variance so far, for an encoder
+            whose columns differ in scale.
         priors: favour frequent classes, as F1 against a large background needs.
     """
     mesh = mesh_of(settings.devices)
-
-    def lifted(model: Params, vectors: Any) -> Any:
-        return vectors if lift is None else lift.apply(model["lift"], vectors)
 
     def embedded(model: Params, items: Items) -> Embedded:
         scaled = scale_items(model["scaler"], items.compact())
@@ -80,12 +76,9 @@ def closed_form(
                 "encoder": encoder.fit(key_for(state, Purpose.WEIGHTS), graphs),
             }
         vectors, status, hashes = embedded(model, task)
-        if lift is not None and "lift" not in model:
-            model = model | {"lift": lift.fit(key_for(state, Purpose.LIFT), vectors)}
 
         def features(rows: np.ndarray) -> np.ndarray:
-            columns = np.asarray(lifted(model, vectors[rows]))
-            return columns if targets is None else np.column_stack([columns, targets[rows]])
+            return vectors[rows] if targets is None else np.c_[vectors[rows], targets[rows]]
 
         moments = Moments(**state.extras["moments"]) if state.extras else None
         for rows in _chunks(len(task)):
@@ -97,7 +90,7 @@ def closed_form(
         samples.append(Sample(features(rows), labels[rows], hashes[rows]))
         sample = calibration.merge_samples(samples, count)
 
-        weights, info = _solve(settings, readout, moments, sample, priors)
+        weights, info = _solve(settings, readout, moments, sample, priors, standardise)
         extras = {"moments": moments._asdict(), "sample": sample._asdict()}
         state = replace(state, classes=classes, model=model | {"readout": weights}, extras=extras)
         info["unsettled"] = int(np.sum(status != Status.CONVERGED))
@@ -106,24 +99,26 @@ def closed_form(
     def predict(model: Params, graph: GraphsTuple) -> jax.Array:
         with jax.default_matmul_precision("float32"):
             vectors = encoder.apply(model["encoder"], scale_graph(model["scaler"], graph)).vectors
-            return _read_out(model["readout"], jnp.asarray(lifted(model, vectors)))
+            return _read_out(model["readout"], vectors)
 
     def score(state: State, items: Items) -> np.ndarray:
-        vectors = embedded(state.model, items).vectors
-        chunks = (np.asarray(lifted(state.model, vectors[rows])) for rows in _chunks(len(items)))
-        return np.concatenate([_read_out(state.model["readout"], chunk) for chunk in chunks])
+        return _read_out(state.model["readout"], embedded(state.model, items).vectors)
 
     return Learner(State, learn, predict, score)
 
 
 def _solve(
-    settings: Settings, readout: str, moments: Moments, sample: Sample, use_priors: bool
+    settings: Settings, readout: str, moments: Moments, sample: Sample, use_priors: bool, standardise: bool
 ) -> tuple[Params, Info]:
     """The readout's float32 weights, with temperature and priors folded in."""
+    centre, factors = moments.centre, np.ones(len(moments.centre))
     usable = moments.counts[sample.labels] > 1
     probes, labels = sample.vectors[usable], sample.labels[usable]
+    if standardise:
+        factors = moments.inverse_deviations()
+        factors[-1] = 1 if settings.regression else factors[-1]
+        moments, probes = moments.scaled(factors), probes * factors
     fixed = None if settings.shrinkage == "auto" else float(settings.shrinkage)
-    candidates = calibration.SHRINKAGES if fixed is None else np.array([fixed])
     shrinkage, scale = fixed or calibration.DEFAULT_SHRINKAGE, 1.0
     enough = len(probes) >= calibration.LEAST_PROBES
     priors = moments.counts if use_priors else np.ones(len(moments.counts))
@@ -131,19 +126,19 @@ def _solve(
     if settings.regression:
         solver = readouts.ridge_regressor(moments, probes)
         if enough:
-            shrinkage = calibration.choose_for_targets(solver, probes[:, -1], candidates)
+            shrinkage = calibration.choose_for_targets(solver, probes[:, -1], fixed)
     else:
         make = readouts.discriminant if readout == "lda" else readouts.ridge_classifier
         solver = make(moments, probes, labels)
         if enough := enough and len(priors) > 1:
-            shrinkage, scale = calibration.choose_for_classes(solver, labels, priors, candidates)
+            shrinkage, scale = calibration.choose_for_classes(solver, labels, priors, fixed)
         elif readout == "lda":
             # Squared distances grow with the width, and would make every answer look certain.
             scale = 1 / moments.means.shape[1]
     kernel, bias = solver.weights(shrinkage)
     weights = {
-        "centre": moments.centre[: len(kernel)],
-        "kernel": scale * kernel,
+        "centre": centre[: len(kernel)],
+        "kernel": scale * kernel * factors[: len(kernel), None],
         "bias": scale * bias + np.log(priors),
     }
     origin = "set" if fixed else "chosen" if enough else "default"

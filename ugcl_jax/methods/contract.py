@@ -84,7 +84,6 @@ class Purpose(IntEnum):
     SELECTION = 2
     TERMS = 3
     WEIGHTS = 4
-    LIFT = 5
 
 
 def generator(state: State, purpose: Purpose) -> np.random.Generator:

@@ -12,6 +12,7 @@ from ugcl_jax.methods.memory import keep_everything, update_buffer
 from ugcl_jax.methods.settings import Settings
 from ugcl_jax.methods.trained import Strategy, trained
 from ugcl_jax.models.encoders import ReservoirEncoder
+from ugcl_jax.models.random_features import DiffusionFeatures, GraphFeatures, NeighbourFeatures
 from ugcl_jax.models.reservoir import Reservoir
 
 Recipe: TypeAlias = Callable[[Settings], Learner]
@@ -57,6 +58,16 @@ def gesn_ridge(settings: Settings) -> Learner:
     return closed_form(settings, reservoir_encoder(settings), "ridge")
 
 
+def analytic(settings: Settings) -> Learner:
+    """Wide random features with exact streaming LDA, or ridge regression for numeric targets."""
+    width = {} if settings.random_features is None else {"width": settings.random_features}
+    if settings.scenario == "graphs":
+        return closed_form(settings, GraphFeatures(**width), "lda", standardise=True)
+    if settings.scenario == "nodes":
+        return closed_form(settings, DiffusionFeatures(**width), "lda")
+    return closed_form(settings, NeighbourFeatures(**width), "lda", priors=True)
+
+
 def reservoir_encoder(settings: Settings) -> ReservoirEncoder:
     """The encoder of the `gesn` methods."""
     reservoir = Reservoir(
@@ -79,4 +90,5 @@ RECIPES: dict[str, Recipe] = {
     "er-gs-ls": partial(experience_replay, local=True, global_=True),
     "gesn-slda": gesn_slda,
     "gesn-ridge": gesn_ridge,
+    "analytic": analytic,
 }

@@ -71,6 +71,7 @@ class Settings(BaseModel):
     pooling: Literal["sum", "mean", "max"] = "sum"
     tolerance: PositiveFloat = 1e-4
     max_steps: PositiveInt = 100
+    random_features: PositiveInt | None = None
     shrinkage: PositiveFloat | Literal["auto"] = "auto"
 
     @model_validator(mode="before")

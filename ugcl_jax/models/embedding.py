@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from ugcl_jax.graphs.batching import batches, fill, take_rows
 from ugcl_jax.graphs.collection import GraphSet, Items
 from ugcl_jax.graphs.compiling import quick_jit
+from ugcl_jax.graphs.cycles import LARGEST_COUNTED
 from ugcl_jax.graphs.devices import over_shards, place, shard_count, whole
 from ugcl_jax.graphs.hashing import graph_hashes, item_hashes, quotient
 from ugcl_jax.graphs.spectral import radius_bounds
@@ -93,9 +94,12 @@ def encode(
 
 
 def _merged(graphs: GraphSet) -> tuple[GraphSet, np.ndarray]:
-    """The quotient of each graph, and how many nodes each of its nodes stands for."""
+    """The quotient of each graph, and how many nodes each of its nodes stands for.
+
+    Merging would change the cycles, so graphs in which those are counted stay as they are.
+    """
     slabs = fill(graphs.sizes[:, None], np.array([SLAB_NODES]), min(len(graphs), 4096))
-    parts = [quotient(graphs.take(slab[slab >= 0])) for slab in slabs]
+    parts = [quotient(graphs.take(slab[slab >= 0]), LARGEST_COUNTED) for slab in slabs]
     counts = np.concatenate([np.bincount(part.classes) for part in parts]).astype(np.float32)
     return GraphSet.concatenate([part.graphs for part in parts]), counts
 
@@ -136,7 +140,8 @@ def _encoded_batches(
 @partial(quick_jit, static_argnums=(0, 1))
 def _apply(encoder: Encoder, mesh: Mesh | None, params: Params, shards: Any) -> Encoded:
     def on_shard(params: Params, shard: Any) -> Encoded:
-        return encoder.apply(params, *shard)
+        with jax.default_matmul_precision("float32"):
+            return encoder.apply(params, *shard)
 
     return whole(over_shards(on_shard, mesh, params, shards), mesh)
 

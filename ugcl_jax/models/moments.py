@@ -18,6 +18,17 @@ class Moments(NamedTuple):
         """(D,) the mean of all the vectors."""
         return self.counts @ self.means / self.counts.sum()
 
+    def inverse_deviations(self) -> np.ndarray:
+        """(D,) one over each column's standard deviation; 0 if it is constant up to float32."""
+        between = self.counts @ np.square(self.means - self.centre)
+        deviations = np.sqrt((np.diag(self.scatter) + between) / self.counts.sum())
+        varies = deviations > 1e-5 * np.abs(self.centre) + 1e-7
+        return varies / np.where(varies, deviations, 1)
+
+    def scaled(self, factors: np.ndarray) -> "Moments":
+        """The moments of the vectors times (D,) `factors`."""
+        return Moments(self.counts, self.means * factors, self.scatter * np.outer(factors, factors))
+
 
 def moments_of(vectors: np.ndarray, labels: np.ndarray, classes: int) -> Moments:
     """The moments of (K, D) `vectors` with (K,) class numbers below `classes`."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ugcl_jax.graphs.padded import GraphsTuple, Plan, adjacency, node_owners, project
-from ugcl_jax.graphs.sparse import multiply
+from ugcl_jax.graphs.sparse import SparseMatrix, multiply
 from ugcl_jax.models.network import Params, host_generator
 
 
@@ -68,10 +68,23 @@ class Reservoir:
             radius: the adjacency's spectral radius: one for all graphs, or (G,) each graph's own.
             plan: optional, for speed.
         """
-        owners, count = node_owners(graph, plan), len(graph.n_node)
         links = adjacency(graph, plan)
-        radii = jnp.broadcast_to(jnp.where(radius > 0, radius, 1), count)
-        links = replace(links, values=links.values / radii[owners[links.rows]])
+        radii = jnp.broadcast_to(jnp.where(radius > 0, radius, 1), len(graph.n_node))
+        links = replace(links, values=links.values / radii[node_owners(graph, plan)[links.rows]])
+        with jax.default_matmul_precision("float32"):
+            drive = project(graph.nodes, params["input"])
+        return self.settle(params["recurrent"], drive, links, graph, plan)
+
+    def settle(
+        self,
+        recurrent: jax.Array,
+        drive: jax.Array,
+        links: SparseMatrix,
+        graph: GraphsTuple,
+        plan: Plan | None = None,
+    ) -> FixedPoint:
+        """The fixed point of h = tanh(drive + links h recurrent), for each of `graph`'s graphs."""
+        owners, count = node_owners(graph, plan), len(graph.n_node)
 
         def largest_by_graph(change: jax.Array) -> jax.Array:
             by_node = jnp.abs(change).max(axis=1)
@@ -79,7 +92,7 @@ class Reservoir:
 
         def advance(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             states, steps, moving = carry
-            updated = jnp.tanh(drive + multiply(links, states) @ params["recurrent"])
+            updated = jnp.tanh(drive + multiply(links, states) @ recurrent)
             updated = jnp.where(moving[owners, None], updated, states)
             return updated, steps + moving, largest_by_graph(updated - states) >= self.tolerance
 
@@ -88,7 +101,6 @@ class Reservoir:
 
         # Accelerators' default precision is too coarse to reach the tolerance.
         with jax.default_matmul_precision("float32"):
-            drive = project(graph.nodes, params["input"])
             first = jnp.tanh(drive)
             start = first, jnp.ones(count, jnp.int32), largest_by_graph(first) >= self.tolerance
             states, steps, moving = jax.lax.while_loop(unfinished, advance, start)
