@@ -48,7 +48,7 @@ class Feed(NamedTuple):
     Attributes:
         epochs: (steps,) the epoch of each step.
         load: builds the batches of an array of step numbers.
-        nodes: the most node slots that one step adds to a load.
+        nodes: the most node slots that one step adds to a load; 0 if all steps share one batch.
         features: if given, batches have no node features: a slot's are `features[Steps.nodes]`.
     """
 

@@ -26,6 +26,13 @@ TIE = 1e-3
 """Losses this close count as equal, and the larger shrinkage wins: it is safer from rounding."""
 
 
+class Search(NamedTuple):
+    """The range in which the shrinkage is chosen."""
+
+    least: float = 1e-8
+    most: float = 10.0
+
+
 class Sample(NamedTuple):
     """(M, D) float32 vectors with (M,) class numbers and content hashes."""
 
@@ -49,9 +56,9 @@ def merge_samples(samples: list[Sample], classes: int) -> Sample:
 
 
 def choose_for_classes(
-    solver: Solver, labels: np.ndarray, priors: np.ndarray, fixed: float | None
+    solver: Solver, labels: np.ndarray, priors: np.ndarray, search: Search
 ) -> tuple[float, float]:
-    """The shrinkage, unless `fixed`, and inverse temperature b of least leave-one-out Brier score.
+    """The shrinkage and inverse temperature b of least leave-one-out Brier score.
 
     Probabilities are softmax(b * output + log prior), and each class counts by its prior. The
     Brier score is bounded, so a few outlying graphs cannot decide.
@@ -73,26 +80,29 @@ def choose_for_classes(
         best = np.flatnonzero(losses <= losses.min() + TIE / 10)[0]
         return float(losses[best]), float(scales[best])
 
-    shrinkage = fixed or _least(lambda shrinkage: loss_and_scale(shrinkage)[0])
+    shrinkage = _least(lambda shrinkage: loss_and_scale(shrinkage)[0], search)
     return shrinkage, loss_and_scale(shrinkage)[1]
 
 
-def choose_for_targets(solver: Solver, targets: np.ndarray, fixed: float | None) -> float:
-    """The shrinkage, unless `fixed`, of least leave-one-out absolute error."""
+def choose_for_targets(solver: Solver, targets: np.ndarray, search: Search) -> float:
+    """The shrinkage of least leave-one-out absolute error."""
 
     def log_error(shrinkage: float) -> float:
         return float(np.log(np.abs(solver.held_out(shrinkage)[:, 0] - targets).mean() + 1e-30))
 
-    return fixed or _least(log_error)
+    return _least(log_error, search)
 
 
-def _least(loss: Callable[[float], float]) -> float:
-    """The shrinkage from 1e-8 to 10 of least loss: by powers of ten, then half a power each way."""
-    losses = {float(power): loss(10.0**power) for power in range(-8, 2)}
+def _least(loss: Callable[[float], float], search: Search) -> float:
+    """The shrinkage of least loss: by powers of ten, then half a power each way."""
+    if search.least == search.most:
+        return search.least
+    low, high = np.log10(search)
+    losses = {float(power): loss(10.0**power) for power in np.arange(high, low - 0.1, -1)}
 
     def best() -> float:
         return max(power for power in losses if losses[power] <= min(losses.values()) + TIE)
 
     near = best() - 0.5, best() + 0.5
-    losses |= {power: loss(10.0**power) for power in near if -8 < power < 1}
+    losses |= {power: loss(10.0**power) for power in near if low - 0.1 < power < high}
     return 10.0 ** best()

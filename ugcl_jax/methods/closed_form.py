@@ -4,9 +4,9 @@ The moments add up, so after any stream the readout is the one that all the data
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ from ugcl_jax.graphs.collection import Items
 from ugcl_jax.graphs.devices import mesh_of
 from ugcl_jax.graphs.padded import GraphsTuple
 from ugcl_jax.methods import calibration
-from ugcl_jax.methods.calibration import Sample
+from ugcl_jax.methods.calibration import Sample, Search
 from ugcl_jax.methods.contract import (
     Info,
     Learner,
@@ -39,23 +39,25 @@ CHUNK = 4096
 """Items whose float64 features are in memory at once."""
 
 
-def closed_form(
-    settings: Settings,
-    encoder: Encoder,
-    readout: Literal["lda", "ridge"],
-    standardise: bool = False,
-    priors: bool = False,
-) -> Learner:
-    """A learner of classes or, with `settings.regression`, of a numeric target by ridge.
+class Readout(NamedTuple):
+    """How classes are read from an encoder's vectors. A numeric target always gets ridge.
 
-    Args:
-        settings: gives the shrinkage and the devices.
-        encoder: fixed, with the scaler, by the first task.
-        readout: for classes.
+    Attributes:
+        solver: `readouts.discriminant` or `readouts.ridge_classifier`.
         standardise: shrink each column in proportion to its variance so far, for an encoder
             whose columns differ in scale.
         priors: favour frequent classes, as F1 against a large background needs.
+        search: where an automatic shrinkage may lie.
     """
+
+    solver: Callable[[Moments, np.ndarray, np.ndarray], readouts.Solver] = readouts.discriminant
+    standardise: bool = False
+    priors: bool = False
+    search: Search = Search()
+
+
+def closed_form(settings: Settings, encoder: Encoder, readout: Readout) -> Learner:
+    """A learner whose encoder and scaler are fixed by its first task."""
     mesh = mesh_of(settings.devices)
 
     def embedded(model: Params, items: Items) -> Embedded:
@@ -90,7 +92,7 @@ def closed_form(
         samples.append(Sample(features(rows), labels[rows], hashes[rows]))
         sample = calibration.merge_samples(samples, count)
 
-        weights, info = _solve(settings, readout, moments, sample, priors, standardise)
+        weights, info = _solve(settings, readout, moments, sample)
         extras = {"moments": moments._asdict(), "sample": sample._asdict()}
         state = replace(state, classes=classes, model=model | {"readout": weights}, extras=extras)
         info["unsettled"] = int(np.sum(status != Status.CONVERGED))
@@ -108,31 +110,31 @@ def closed_form(
 
 
 def _solve(
-    settings: Settings, readout: str, moments: Moments, sample: Sample, use_priors: bool, standardise: bool
+    settings: Settings, readout: Readout, moments: Moments, sample: Sample
 ) -> tuple[Params, Info]:
     """The readout's float32 weights, with temperature and priors folded in."""
     centre, factors = moments.centre, np.ones(len(moments.centre))
     usable = moments.counts[sample.labels] > 1
     probes, labels = sample.vectors[usable], sample.labels[usable]
-    if standardise:
+    if readout.standardise:
         factors = moments.inverse_deviations()
         factors[-1] = 1 if settings.regression else factors[-1]
         moments, probes = moments.scaled(factors), probes * factors
     fixed = None if settings.shrinkage == "auto" else float(settings.shrinkage)
-    shrinkage, scale = fixed or calibration.DEFAULT_SHRINKAGE, 1.0
+    search = Search(fixed, fixed) if fixed else Search() if settings.regression else readout.search
+    shrinkage, scale = float(np.clip(calibration.DEFAULT_SHRINKAGE, *search)), 1.0
     enough = len(probes) >= calibration.LEAST_PROBES
-    priors = moments.counts if use_priors else np.ones(len(moments.counts))
+    priors = moments.counts if readout.priors else np.ones(len(moments.counts))
     priors = priors / priors.sum()
     if settings.regression:
         solver = readouts.ridge_regressor(moments, probes)
         if enough:
-            shrinkage = calibration.choose_for_targets(solver, probes[:, -1], fixed)
+            shrinkage = calibration.choose_for_targets(solver, probes[:, -1], search)
     else:
-        make = readouts.discriminant if readout == "lda" else readouts.ridge_classifier
-        solver = make(moments, probes, labels)
+        solver = readout.solver(moments, probes, labels)
         if enough := enough and len(priors) > 1:
-            shrinkage, scale = calibration.choose_for_classes(solver, labels, priors, fixed)
-        elif readout == "lda":
+            shrinkage, scale = calibration.choose_for_classes(solver, labels, priors, search)
+        elif readout.solver is readouts.discriminant:
             # Squared distances grow with the width, and would make every answer look certain.
             scale = 1 / moments.means.shape[1]
     kernel, bias = solver.weights(shrinkage)

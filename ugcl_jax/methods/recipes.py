@@ -6,13 +6,15 @@ from typing import TypeAlias
 
 from ugcl_jax.errors import InputError
 from ugcl_jax.methods import terms
-from ugcl_jax.methods.closed_form import closed_form
+from ugcl_jax.methods.calibration import Search
+from ugcl_jax.methods.closed_form import Readout, closed_form
 from ugcl_jax.methods.contract import Learner
 from ugcl_jax.methods.memory import keep_everything, update_buffer
 from ugcl_jax.methods.settings import Settings
 from ugcl_jax.methods.trained import Strategy, trained
 from ugcl_jax.models.encoders import ReservoirEncoder
 from ugcl_jax.models.random_features import DiffusionFeatures, GraphFeatures, NeighbourFeatures
+from ugcl_jax.models.readouts import ridge_classifier
 from ugcl_jax.models.reservoir import Reservoir
 
 Recipe: TypeAlias = Callable[[Settings], Learner]
@@ -50,22 +52,23 @@ def gesn_slda(settings: Settings) -> Learner:
     """The reservoir with exact streaming linear discriminant analysis."""
     if settings.regression:
         raise InputError("gesn-slda learns classes only; for regression use analytic or gesn-ridge")
-    return closed_form(settings, reservoir_encoder(settings), "lda")
+    return closed_form(settings, reservoir_encoder(settings), Readout())
 
 
 def gesn_ridge(settings: Settings) -> Learner:
     """The reservoir with exact streaming ridge regression, on one-hot or numeric targets."""
-    return closed_form(settings, reservoir_encoder(settings), "ridge")
+    return closed_form(settings, reservoir_encoder(settings), Readout(ridge_classifier))
 
 
 def analytic(settings: Settings) -> Learner:
     """Wide random features with exact streaming LDA, or ridge regression for numeric targets."""
     width = {} if settings.random_features is None else {"width": settings.random_features}
     if settings.scenario == "graphs":
-        return closed_form(settings, GraphFeatures(**width), "lda", standardise=True)
+        return closed_form(settings, GraphFeatures(**width), Readout(standardise=True))
     if settings.scenario == "nodes":
-        return closed_form(settings, DiffusionFeatures(**width), "lda")
-    return closed_form(settings, NeighbourFeatures(**width), "lda", priors=True)
+        # Nodes drift as their graph grows, which leaving one out cannot show; shrinkage guards it.
+        return closed_form(settings, DiffusionFeatures(**width), Readout(search=Search(least=0.3)))
+    return closed_form(settings, NeighbourFeatures(**width), Readout(priors=True))
 
 
 def reservoir_encoder(settings: Settings) -> ReservoirEncoder:

@@ -21,8 +21,23 @@ DEFAULT_METHOD = "analytic"
 
 SCENARIO_DEFAULTS: dict[str, dict[str, Any]] = {
     "graphs": {},
-    "nodes": {"width": 256, "batch_size": 128, "epochs": 100},
-    "nodes-in-graphs": {"batch_size": 4, "replay_size": 16, "epochs": 30, "local_nodes": 1},
+    "nodes": {
+        "first_residual": True,
+        "epochs": 100,
+        "batch_size": 128,
+        "learning_rate": 1e-2,
+        "weight_decay": 1.0,
+        "class_balance": 1.0,
+    },
+    "nodes-in-graphs": {
+        "first_residual": True,
+        "epochs": 30,
+        "batch_size": 4,
+        "learning_rate": 1e-2,
+        "weight_decay": 0.1,
+        "replay_size": 16,
+        "local_nodes": 1,
+    },
 }
 
 

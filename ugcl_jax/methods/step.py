@@ -1,9 +1,7 @@
-"""The jitted parts of a training step: a gradient for each side, then the update.
+"""The loss of one training step, and the jitted loop over many.
 
-A step has two sides: the new task's batch and, with replay, a batch of stored items. Compiled
-apart, they need a program for each side's shape rather than for each pair of shapes, and on a
-CPU compiling is a large part of a run. Parameters travel as one flat vector, which keeps both
-the optimiser's program and the cost of a call small.
+A step has two sides: the new task's batch and, with replay, a batch of stored items. Parameters
+travel as one flat vector, which keeps the optimiser to a few kernels.
 """
 
 import math
@@ -23,6 +21,8 @@ from ugcl_jax.graphs.feeds import Steps
 from ugcl_jax.graphs.padded import Batch
 from ugcl_jax.methods.terms import Term
 from ugcl_jax.models.network import Network, Outputs, Params
+
+MOST_STEPS = 64
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Side:
-    """All that is fixed when one side's gradient is compiled."""
+    """All that is fixed when one side's loss is compiled."""
 
     network: Network
     layout: Layout
@@ -103,28 +103,26 @@ class Optimiser(NamedTuple):
 
 
 def side_loss(
-    side: Side, flat: jax.Array, context: Context, inputs: Inputs, number: jax.Array
+    side: Side, params: Params, context: Context, inputs: Inputs, number: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The weighted sum of the side's terms at step `number`, and the terms before weighting."""
     shards, *rows = jax.tree.map(lambda part: part[number % len(part)], inputs.steps)
     if inputs.features is not None:
         shards = shards._replace(graph=shards.graph._replace(nodes=inputs.features[rows[0]]))
 
-    def on_shard(flat: jax.Array, batch: Batch) -> Outputs:
-        params = side.layout.unflatten(flat)
+    def on_shard(params: Params, batch: Batch) -> Outputs:
         return side.network.apply(params, batch.graph, batch.items, batch.plan)._replace(known=None)
 
-    def with_known(outputs: Outputs, flat: jax.Array) -> Outputs:
-        return outputs._replace(known=side.layout.unflatten(flat)["head"]["known"] > 0)
-
-    student = with_known(over_shards(on_shard, side.mesh, flat, shards), flat)
-    taught = None
+    student = over_shards(on_shard, side.mesh, params, shards)
+    student = student._replace(known=params["head"]["known"] > 0)
+    teacher, frozen = None, side.layout.unflatten(context.teacher)
     if inputs.taught is not None:
         tables = zip(inputs.taught[:3], rows, strict=True)
-        taught = Outputs._make([*(table[at.ravel()] for table, at in tables), None])
+        teacher = Outputs._make([*(table[at.ravel()] for table, at in tables), None])
     elif any(term.needs_teacher for term in side.terms):
-        taught = over_shards(on_shard, side.mesh, context.teacher, shards)
-    teacher = None if taught is None else with_known(taught, context.teacher)
+        teacher = over_shards(on_shard, side.mesh, frozen, shards)
+    if teacher is not None:
+        teacher = teacher._replace(known=frozen["head"]["known"] > 0)
     batch = joined(shards, side.network.classifies_graphs)
     keys = jax.random.split(jax.random.fold_in(context.key, number), len(side.terms))
     losses = zip(side.terms, keys, strict=True)
@@ -132,13 +130,22 @@ def side_loss(
     return parts @ context.factors, parts
 
 
-@partial(quick_jit, static_argnums=0)
-def side_gradient(
-    side: Side, flat: jax.Array, context: Context, inputs: Inputs, number: jax.Array
+def step_gradient(
+    sides: tuple[Side, ...],
+    flat: jax.Array,
+    contexts: list[Context],
+    inputs: list[Inputs],
+    number: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """The gradient of `side_loss`, and its terms."""
-    gradient = jax.grad(side_loss, argnums=1, has_aux=True)
-    return whole(gradient(side, flat, context, inputs, number), side.mesh)
+    """The gradient of the sum of the sides' losses, and all their terms."""
+
+    def loss(flat: jax.Array) -> tuple[jax.Array, jax.Array]:
+        params = sides[0].layout.unflatten(flat)
+        each = zip(sides, contexts, inputs, strict=True)
+        totals, parts = zip(*(side_loss(s, params, c, i, number) for s, c, i in each), strict=True)
+        return jnp.stack(totals).sum(), jnp.concatenate(parts)
+
+    return jax.grad(loss, has_aux=True)(flat)
 
 
 def first_moments(flat: np.ndarray) -> optax.ScaleByAdamState:
@@ -146,13 +153,31 @@ def first_moments(flat: np.ndarray) -> optax.ScaleByAdamState:
     return optax.ScaleByAdamState(np.int32(0), np.zeros_like(flat), np.zeros_like(flat))
 
 
-@partial(quick_jit, donate_argnums=(1, 2))
-def update(
-    optimiser: Optimiser, flat: jax.Array, moments: optax.ScaleByAdamState, gradients: list[Any]
-) -> tuple[jax.Array, optax.ScaleByAdamState]:
-    """One step along the sum of the sides' `gradients`. `moments.count` numbers the steps."""
-    rate = optimiser.rate * (1 + jnp.cos(jnp.pi * moments.count / optimiser.steps)) / 2
-    clip = optax.clip_by_global_norm(optimiser.clip_norm)
-    gradient, _ = clip.update(sum(gradients[1:], gradients[0]), optax.EmptyState())
-    direction, moments = optax.scale_by_adam().update(gradient, moments)
-    return flat - rate * (direction + optimiser.decay * flat), moments
+@partial(quick_jit, static_argnums=0, donate_argnums=1)
+def run_steps(
+    sides: tuple[Side, ...],
+    carry: tuple[jax.Array, optax.ScaleByAdamState],
+    optimiser: Optimiser,
+    contexts: list[Context],
+    inputs: list[Inputs],
+    count: jax.Array,
+) -> tuple[tuple[jax.Array, optax.ScaleByAdamState], jax.Array]:
+    """Take `count` steps, at most `MOST_STEPS`, in one call that reuses its temporaries.
+
+    Returns:
+        The flat parameters with Adam's state, whose count numbers the steps, and
+        (MOST_STEPS, terms) the terms of each step's loss.
+    """
+
+    def step(index: jax.Array, state: Any) -> Any:
+        (flat, moments), log = state
+        gradient, parts = step_gradient(sides, flat, contexts, inputs, moments.count)
+        rate = optimiser.rate * (1 + jnp.cos(jnp.pi * moments.count / optimiser.steps)) / 2
+        clip = optax.clip_by_global_norm(optimiser.clip_norm)
+        gradient, _ = clip.update(gradient, optax.EmptyState())
+        direction, moments = optax.scale_by_adam().update(gradient, moments)
+        flat -= rate * (direction + optimiser.decay * flat)
+        return (flat, moments), log.at[index].set(parts)
+
+    log = jnp.zeros((MOST_STEPS, sum(len(side.terms) for side in sides)))
+    return whole(jax.lax.fori_loop(0, count, step, (carry, log)), sides[0].mesh)

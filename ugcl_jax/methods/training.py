@@ -1,8 +1,7 @@
 """Trains a network on one task: the host's side of the loop."""
 
 from collections.abc import Iterator
-from itertools import repeat
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,24 +11,20 @@ from ugcl_jax.graphs.devices import place
 from ugcl_jax.graphs.feeds import Feed
 from ugcl_jax.methods.contract import Info
 from ugcl_jax.methods.step import (
+    MOST_STEPS,
     Context,
     Inputs,
     Optimiser,
     Side,
     first_moments,
-    side_gradient,
-    update,
+    run_steps,
 )
 from ugcl_jax.models.network import Outputs
 
-LOAD_NODES = 16_384
-LOAD_STEPS = 64
-"""The host builds as many steps at once as these allow."""
+LOAD_NODES = 32_768
+"""One jitted call takes as many steps as hold this many nodes."""
 
 ROOMY_BYTES = 40 * 2**20
-
-CHECK_STEPS = 16
-"""Losses are read this many steps late, so that the host need not wait for the device."""
 
 
 class Source(NamedTuple):
@@ -44,18 +39,15 @@ class Source(NamedTuple):
     feed: Feed
     taught: Outputs | None = None
 
-    def inputs(self) -> Iterator[Inputs]:
-        """The inputs of each step in turn, on the devices."""
+    def inputs(self, length: int) -> Iterator[Inputs]:
+        """The inputs of all the steps on the devices, `length` at a time."""
         total, mesh = len(self.feed.epochs), self.side.mesh
-        length = total
-        if self.feed.nodes:
-            length = min(1 << max((LOAD_NODES // self.feed.nodes).bit_length() - 1, 0), LOAD_STEPS)
         tables = place(jax.tree.map(_roomy, (self.feed.features, self.taught)), mesh)
         for start in range(0, total, length):
-            steps = self.feed.load(np.minimum(start + np.arange(length), total - 1))
-            yield from repeat(
-                Inputs(place(steps, mesh, axis=1), *tables), min(length, total - start)
-            )
+            if self.feed.nodes or not start:
+                steps = self.feed.load(np.minimum(start + np.arange(length), total - 1))
+                inputs = Inputs(place(steps, mesh, axis=1), *tables)
+            yield inputs
 
 
 def train(flat: np.ndarray, sources: list[Source], optimiser: Optimiser) -> tuple[np.ndarray, Info]:
@@ -66,43 +58,46 @@ def train(flat: np.ndarray, sources: list[Source], optimiser: Optimiser) -> tupl
     """
     mesh, epochs = sources[0].side.mesh, sources[0].feed.epochs
     names = [term.name for source in sources for term in source.side.terms]
-    contexts = place([source.context for source in sources], mesh)
-    # Donation overwrites these, so the caller's array is copied first.
-    optimiser, params, moments = place((optimiser, flat.copy(), first_moments(flat)), mesh)
-    log: list[np.ndarray] = []
-    unread: list[Any] = []
+    sides = tuple(source.side for source in sources)
+    room = LOAD_NODES // max(sum(source.feed.nodes for source in sources), 1)
+    length = min(1 << max(room.bit_length() - 1, 0), MOST_STEPS)
+    # Donation overwrites the parameters, so the caller's array is copied first.
+    carry = place((flat.copy(), first_moments(flat)), mesh)
+    optimiser, contexts = place((optimiser, [source.context for source in sources]), mesh)
+    log = np.zeros((len(epochs), len(names)))
 
-    def read(count: int) -> None:
-        for _ in range(count):
-            log.append(np.concatenate([np.asarray(parts) for parts in unread.pop(0)]))
-            for at in np.flatnonzero(~np.isfinite(log[-1])):
-                raise TrainingError(
-                    f"the {names[at]} loss became {log[-1][at]} in epoch "
-                    f"{epochs[len(log) - 1] + 1} (step {len(log)}); try a lower learning_rate"
-                )
+    def read(start: int, parts: jax.Array) -> None:
+        rows = log[start : start + length]
+        rows[:] = np.asarray(parts)[: len(rows)]
+        for row, at in np.argwhere(~np.isfinite(rows)):
+            raise TrainingError(
+                f"the {names[at]} loss became {rows[row, at]} in epoch {epochs[start + row] + 1} "
+                f"(step {start + row + 1}); try a lower learning_rate"
+            )
 
-    for step in zip(*(source.inputs() for source in sources), strict=True):
-        results = [
-            side_gradient(source.side, params, context, inputs, moments.count)
-            for source, context, inputs in zip(sources, contexts, step, strict=True)
-        ]
-        params, moments = update(optimiser, params, moments, [result[0] for result in results])
-        unread.append([result[1] for result in results])
-        read(len(unread) - CHECK_STEPS)
-    read(len(unread))
-    flat = np.array(params)
+    unread = []
+    loads = (source.inputs(length) for source in sources)
+    for start, *inputs in zip(range(0, len(epochs), length), *loads, strict=True):
+        count = place(np.int32(min(length, len(epochs) - start)), mesh)
+        carry, parts = run_steps(sides, carry, optimiser, contexts, inputs, count)
+        unread.append((start, parts))
+        # Reading one call late lets the host build batches while the device works.
+        if len(unread) > 1:
+            read(*unread.pop(0))
+    read(*unread.pop())
+    flat = np.array(carry[0])
     if not np.isfinite(flat).all():
         raise TrainingError("a parameter became non-finite in the last step; lower learning_rate")
-    by_epoch = (np.bincount(epochs, part) / np.bincount(epochs) for part in np.transpose(log))
+    by_epoch = (np.bincount(epochs, part) / np.bincount(epochs) for part in log.T)
     losses = {name: means.round(6).tolist() for name, means in zip(names, by_epoch, strict=True)}
     return flat, {"steps": len(epochs), "losses": losses}
 
 
 def _roomy(table: np.ndarray) -> np.ndarray:
     """`table` followed by zeros, which row -1 reads, in a height that seldom changes and recompiles."""
-    row_bytes, height = max(table[:1].nbytes, 4 * table.shape[1], 1), 4096
+    row_bytes, height = max(table[:1].nbytes, 4 * table.shape[1], 1), 16_384
     while height <= len(table):
-        height *= 32 if 32 * height * row_bytes <= ROOMY_BYTES else 2
+        height *= 8 if 8 * height * row_bytes <= ROOMY_BYTES else 2
     roomy = np.zeros((height, table.shape[1]), table.dtype)
     roomy[: len(table)] = table
     return roomy

@@ -16,11 +16,15 @@ from ugcl_jax.graphs.padded import GraphsTuple, Plan, adjacency, project, row_su
 from ugcl_jax.graphs.pooling import sum_pool
 from ugcl_jax.graphs.sparse import SparseMatrix, multiply
 from ugcl_jax.models.encoders import Encoded, pooled
+from ugcl_jax.models.layers import propagate
 from ugcl_jax.models.network import Params, host_generator
 from ugcl_jax.models.reservoir import Reservoir
 
 FITTED_NODES = 4096
 """Scales are estimated from about so many of the first task's nodes."""
+
+LEAST_SHARED = 2e-3
+"""Features count as ids if another node has a given one of a node's less often than this."""
 
 PLAIN_COLUMNS = 96
 """Up to so many features are also pooled as they are; more are first projected to this width."""
@@ -92,28 +96,32 @@ class GraphFeatures:
 class DiffusionFeatures:
     """For one large graph: a random projection, diffused with restart, through a ReLU.
 
-    Units restart at rates from 0.05 to 0.5, so the readout can lean on a node's own features or
-    on those around it.
+    Each step is h <- (1 - r) D^-1/2 (A + I) D^-1/2 h + r h_0. A restart r of 0.25 keeps a node
+    recognisable as the graph grows around it. Features that no two nodes share, such as hashed
+    ids, say nothing until they have spread, and get no restart.
     """
 
-    width: int = 2048
+    width: int = 1280
     steps: ClassVar[int] = 4
 
     def fit(self, key: jax.Array, graphs: GraphSet) -> Params:
-        return _projection(host_generator(key), graphs, self.width, bias=0.0)
+        used = (_sample(graphs) != 0) * 1.0
+        shared = used.sum(axis=0) @ (used.sum(axis=0) - 1) / max(used.sum() * (len(used) - 1), 1)
+        params = _projection(host_generator(key), graphs, self.width)
+        return params | _float32(restart=0.25 if shared > LEAST_SHARED else 0)
 
     def apply(
         self, params: Params, graph: GraphsTuple, plan: Plan | None = None, counts: Any = None
     ) -> Encoded:
-        links = adjacency(graph, plan)
+        links, restart = adjacency(graph, plan), params["restart"]
+        degrees = row_sums(links)
         own = project(graph.nodes, params["kernel"])
         own *= _inverse_lengths(params, own)
-        shares = 1 / (1 + row_sums(replace(links, values=jnp.abs(links.values))))[:, None]
-        restart = np.geomspace(0.05, 0.5, self.width, dtype=np.float32)
-        states = own
-        for _ in range(self.steps):
-            states = (1 - restart) * shares * (states + multiply(links, states)) + restart * own
-        return _rectified(params, graph, states)
+
+        def spread(step: int, states: jax.Array) -> jax.Array:
+            return (1 - restart) * propagate(links, states, degrees) + restart * own
+
+        return _rectified(params, graph, jax.lax.fori_loop(0, self.steps, spread, own))
 
 
 @dataclass(frozen=True)
@@ -128,7 +136,7 @@ class NeighbourFeatures:
 
     def fit(self, key: jax.Array, graphs: GraphSet) -> Params:
         rng = host_generator(key)
-        params = _projection(rng, graphs, self.width, bias=0.7)
+        params = _projection(rng, graphs, self.width)
         kinds = 1 if graphs.edge_kinds is None else int(graphs.edge_kinds.max(initial=1))
         shape = min(kinds, self.width), graphs.width, self.width // min(kinds, self.width)
         return params | _float32(neighbours=rng.normal(size=shape) * params["kernel"].std())
@@ -148,18 +156,18 @@ class NeighbourFeatures:
         return _rectified(params, graph, lengths * own + self.neighbour_weight * jnp.hstack(around))
 
 
-def _projection(rng: np.random.Generator, graphs: GraphSet, width: int, bias: float) -> Params:
+def _projection(rng: np.random.Generator, graphs: GraphSet, width: int) -> Params:
     """A kernel that gives outputs of order one, and biases.
 
     Mostly-zero features, such as words, are compared by direction, and `is_bag` says so. For
     others the length matters, and random biases let the units tell it.
     """
     sample = _sample(graphs)
-    is_bag = np.mean(sample == 0) > 0.5 and np.abs(sample).max(initial=0) > 0 <= sample.mean()
+    is_bag = np.mean(sample == 0) > 0.5
     length = np.sqrt(np.square(sample).sum(axis=1).mean()) or 1
     return _float32(
         kernel=rng.standard_normal((graphs.width, width), np.float32) / length,
-        bias=np.full(width, bias) if is_bag else rng.normal(size=width) * 0.7,
+        bias=0.7 * (np.ones(width) if is_bag else rng.normal(size=width)),
         is_bag=is_bag,
     )
 
