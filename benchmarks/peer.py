@@ -22,6 +22,9 @@ from torch_geometric.utils import cumsum, scatter, to_torch_csr_tensor
 from ugcl_jax.graphs.collection import GraphSet, Items
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+WORK = {"operations": 0}
+"""Floating-point operations so far in the products of node states with square matrices."""
+
 warnings.filterwarnings("ignore", module="torch")
 warnings.filterwarnings("ignore", message="Sparse")
 
@@ -40,6 +43,7 @@ def reservoir_embeddings(job: dict[str, Any], layout: str, batch_size: int) -> n
         states = torch.tanh(drive)
         for _ in range(job["max_steps"] - 1):
             updated = torch.addmm(drive, matrix @ states, recurrent).tanh_()
+            _count_product(states, 1)
             change = states.sub_(updated).abs_().max()
             states = updated
             if change < job["tolerance"]:
@@ -54,7 +58,7 @@ class Model(nn.Module):
 
     def __init__(self, features: int, classes: int, settings: dict[str, Any], layout: str) -> None:
         super().__init__()
-        width = settings["width"]
+        width, self.first_residual = settings["width"], settings["first_residual"]
         self.layout, self.classifies_graphs = layout, settings["scenario"] == "graphs"
         self.kernel = nn.Parameter(nn.init.xavier_uniform_(torch.empty(features, width)))
         self.bias = nn.Parameter(torch.zeros(width))
@@ -81,7 +85,8 @@ class Model(nn.Module):
         links = (batch.matrix,) if self.layout == "csr" else (batch.edge_index, batch.norm)
         for number, layer in enumerate(self.layers):
             updated = layer(states, *links).relu()
-            states = states + updated if number else updated
+            _count_product(states, 3 if torch.is_grad_enabled() else 1)
+            states = states + updated if number or self.first_residual else updated
         pooled = None
         if pool or self.classifies_graphs:
             where = batch.batch, batch.num_graphs
@@ -220,6 +225,10 @@ def _examples(items: Items, classes: list[str], by_item: bool) -> list[Data]:
         tensors = {name: torch.from_numpy(value) for name, value in fields.items()}
         examples.append(Data(num_nodes=int(end - start), **tensors))
     return examples
+
+
+def _count_product(states: Tensor, passes: int) -> None:
+    WORK["operations"] += passes * 2 * states.shape[0] * states.shape[1] ** 2
 
 
 def _collated(examples: list[Data]) -> Batch:

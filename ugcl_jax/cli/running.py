@@ -13,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from ugcl_jax.cli import backend
 from ugcl_jax.cli.terminal import counted, figure, harmless, note, say, say_pairs, say_table
+from ugcl_jax.data.splits import PARTS
 from ugcl_jax.experiments.config import read_config
 from ugcl_jax.experiments.demo import demo_config
 from ugcl_jax.experiments.run_folder import new_folder
@@ -74,7 +75,7 @@ def _say_protocol(experiment: Experiment) -> None:
         "features": f"{features['count']}: {features['source']}",
         "classes": f"{len(protocol['classes_kept'])} kept, dropped: {_listed(dropped) or 'none'}",
         "tasks": f"{len(tasks)}: {_listed(tasks, ' | ')}",
-        "split": f"{split['rule']}: {split['train']:,} train, {split['valid']:,} valid, {split['test']:,} test",
+        "split": f"{split['rule']}: " + ", ".join(f"{split[part]:,} {part}" for part in PARTS),
         "edges": protocol["edge_mode"],
         "metric": f"{protocol['metric']} on {protocol['scored_on']} items",
         "unscored tasks": _listed(protocol["tasks_without_test_items"]),

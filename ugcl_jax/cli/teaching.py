@@ -129,19 +129,17 @@ def inspect(target: str, changes: Changes, as_json: bool) -> None:
         facts = summarise(load(target, options))
     if as_json:
         return say_json(facts)
-    lines = {}
-    for key, value in facts.items():
-        if key != "settings":
-            value = len(value) if isinstance(value, dict | list) else value
-            is_count = isinstance(value, int) and not isinstance(value, bool)
-            lines[key.replace("_", " ")] = (
-                f"{value:,}" if is_count else {True: "yes", False: "no"}.get(value, value)
-            )
-    say_pairs(lines)
+    say_pairs({key.replace("_", " "): _spelt(facts[key]) for key in facts if key != "settings"})
     if facts["classes"]:
         say()
         say_table(("class", "items"), ([name, f"{n:,}"] for name, n in facts["classes"].items()))
     return None
+
+
+def _spelt(fact: Any) -> str:
+    if isinstance(fact, bool):
+        return "yes" if fact else "no"
+    return fact if isinstance(fact, str) else f"{fact if isinstance(fact, int) else len(fact):,}"
 
 
 def _read_options(changes: Changes, also: str = "") -> ReadOptions:

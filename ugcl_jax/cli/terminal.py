@@ -37,7 +37,7 @@ def say_pairs(pairs: dict[str, Any]) -> None:
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Print a table: names on the left, figures aligned right, and nothing cut or read as markup."""
+    """Print names on the left and figures on the right, with nothing cut or read as markup."""
     from rich.cells import cell_len
 
     lines = [[harmless(cell) for cell in row] for row in (header, *rows)]
@@ -96,5 +96,5 @@ def guarded() -> Iterator[None]:
 
 
 def harmless(text: str) -> str:
-    """`text` on one line, with control characters spelt out so that they cannot drive a terminal."""
+    """`text` on one line, its control characters spelt out so that they cannot drive a terminal."""
     return "".join(repr(c)[1:-1] if unicodedata.category(c) == "Cc" else c for c in text)

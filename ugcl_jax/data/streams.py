@@ -72,7 +72,7 @@ class Stream:
         return self._items(number, self._training(number)).compact()
 
     def scored(self, stage: int) -> tuple[Items, list[np.ndarray]]:
-        """The items that are scored after task `stage`, and a mask over them for each task so far."""
+        """The items to score after task `stage`, and a mask over them for each task so far."""
         masks = [self._scored(number, stage) for number in range(stage + 1)]
         chosen = np.logical_or.reduce(masks)
         return self._items(stage, chosen), [mask[chosen] for mask in masks]

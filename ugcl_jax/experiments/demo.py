@@ -1,5 +1,7 @@
 """The demo: aromatic-atom counts of the NCI molecules that RDKit ships."""
 
+from typing import Any
+
 from ugcl_jax.data.catalogue import BUNDLED
 from ugcl_jax.experiments.config import Config, read_config
 
@@ -8,7 +10,7 @@ METHODS = "finetune", "er-gs-ls", "gesn-slda", "analytic"
 
 def demo_config() -> Config:
     """A stream that is short enough to finish within a minute on two cores."""
-    changes = {
+    changes: dict[str, dict[str, Any]] = {
         "stream": {"min_class_size": 100},
         "learner": {"epochs": 12, "memory_per_class": 100, "alpha": 0.5},
     }

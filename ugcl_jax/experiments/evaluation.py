@@ -35,7 +35,7 @@ def scored_items(
 def class_scores(
     truth: np.ndarray, answers: np.ndarray, classes: tuple[str, ...]
 ) -> dict[str, Any]:
-    """Accuracy, macro accuracy, micro-F1 without the background, and scores by class, in per cent."""
+    """In per cent: accuracy, its macro mean, micro-F1 without the background, and each class."""
     actual, claimed, hits = (Counter(x.tolist()) for x in (truth, answers, truth[truth == answers]))
 
     def share(part: int, whole: int) -> float | None:

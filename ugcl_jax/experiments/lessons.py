@@ -39,7 +39,8 @@ def select(
     usable = labelled & ~held_out
     if not usable.any():
         raise InputError(
-            f"{dataset.name} has no labelled item to train on; check its label and split columns, or --label"
+            f"{dataset.name} has no labelled item to train on; check its labels and any split "
+            "column, or name the label column with --label"
         )
     hashes = np.column_stack([item_keys(dataset), _text_hashes(labels)])
     repeated = np.isin(mix(hashes[:, 0]) + hashes[:, 1], mix(taught[:, 0]) + taught[:, 1])

@@ -20,7 +20,7 @@ from ugcl_jax.experiments.evaluation import class_scores, scored_items, target_s
 from ugcl_jax.experiments.plugins import find_recipe
 from ugcl_jax.experiments.predictions import Predictions
 from ugcl_jax.graphs.collection import Items
-from ugcl_jax.methods.contract import Learner, State, state_bytes
+from ugcl_jax.methods.contract import Info, Learner, State, state_bytes
 from ugcl_jax.methods.settings import DEFAULT_METHOD, Settings
 from ugcl_jax.validation import validated
 
@@ -96,7 +96,7 @@ class Model:
         else:
             check_classes(dataset.labels, dataset.name, options or ReadOptions())
         chosen, hashes, counts = lessons.select(dataset, self.taught, classes)
-        state, info = self.state, {}
+        state, info = self.state, Info()
         if chosen.any():
             task = dataset.items().select(chosen)
             if state.model is not None:

@@ -7,6 +7,7 @@ replacing the JSON file, which is atomic, commits them.
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,14 +22,19 @@ from ugcl_jax.experiments.encoding import decode, encode
 from ugcl_jax.version import __version__
 
 FORMAT = 1
+LOCK = ".lock"
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Create `folder` and be its only writer. The same thread may enter again."""
+    """Create `folder` and be its only writer. The same thread may enter again.
+
+    A new folder in which nothing gets written is removed again.
+    """
+    is_new = not os.path.lexists(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder.resolve() / ".lock", timeout=0, is_singleton=True)
+        lock = FileLock(folder.resolve() / LOCK, timeout=0, is_singleton=True)
         lock.acquire()
     except Timeout:
         raise InputError(f"another process is writing to {folder}; wait for it to end") from None
@@ -37,6 +43,8 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
+        if is_new and [path.name for path in folder.iterdir()] == [LOCK]:
+            shutil.rmtree(folder, ignore_errors=True)
         lock.release()
 
 

@@ -1,4 +1,4 @@
-"""Counts of short cycles, which message passing cannot see: it takes two triangles for a hexagon."""
+"""Counts of short cycles. Message passing alone takes two triangles for a hexagon."""
 
 from dataclasses import replace
 from typing import Any

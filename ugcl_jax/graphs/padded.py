@@ -105,7 +105,7 @@ def adjacency(graph: GraphsTuple, plan: Plan | None = None) -> SparseMatrix:
 
 def aggregate(graph: GraphsTuple, states: jax.Array, plan: Plan | None = None) -> jax.Array:
     """(N, H) sums over incoming edges: out[v] = sum of w(u -> v) states[u]."""
-    return multiply(adjacency(graph, plan), jnp.asarray(states))
+    return multiply(adjacency(graph, plan), states)
 
 
 def row_sums(matrix: SparseMatrix) -> jax.Array:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.sparse import BCSR
 
 
@@ -39,6 +40,7 @@ def multiply(matrix: SparseMatrix, dense: jax.Array) -> jax.Array:
     With an ordering, a CPU uses its CSR kernel, in reverse mode too. Other backends, and
     matrices without an ordering, use segment sums, which also serve `vmap` and forward mode.
     """
+    matrix, dense = jax.tree.map(jnp.asarray, (matrix, dense))
     if matrix.ordering is None:
         return _segment_product(matrix, dense)
     return _planned_product(matrix, dense)

@@ -1,6 +1,7 @@
 """Spectral radii of many graphs at once."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +36,7 @@ def spectral_radius(
     links = adjacency(graph, plan)
     links = replace(links, values=jnp.abs(links.values))
     counts = jnp.ones(node_count(graph)) if counts is None else counts
-    # An edge of a quotient graph may merge several; the smaller end's count tells how many at least.
+    # An edge of a quotient graph may stand for several; its ends' counts give the least number.
     merged = jnp.maximum(counts[links.columns] / jnp.maximum(counts[links.rows], 1), 1)
     floors = jnp.maximum(jax.ops.segment_max(links.values / merged, owners[links.rows], graphs), 0)
     shifts = (floors / 2)[owners, None]
@@ -43,7 +44,7 @@ def spectral_radius(
     def totals(vector: jax.Array) -> jax.Array:
         return jax.ops.segment_sum(counts * vector[:, 0], owners, graphs, indices_are_sorted=True)
 
-    def advance(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def advance(carry: Any) -> Any:
         vector, estimates, moving, step = carry
         for _ in range(4):
             vector = multiply(links, vector) + shifts * vector

@@ -94,7 +94,7 @@ def generator(state: State, purpose: Purpose) -> np.random.Generator:
 def key_for(state: State, purpose: Purpose) -> jax.Array:
     """A JAX key for the next task, built on the host: splitting one would cost a compilation."""
     bits = generator(state, purpose).integers(2**32, size=2, dtype=np.uint32)
-    return jax.random.wrap_key_data(bits, impl="threefry2x32")
+    return jax.random.wrap_key_data(jax.device_put(bits), impl="threefry2x32")
 
 
 def state_bytes(value: Any) -> int:

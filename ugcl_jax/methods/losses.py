@@ -88,7 +88,7 @@ def local_structure_loss(
     links = _true_neighbours(graph, plan)
     degrees = row_sums(links)
     means = replace(links, values=links.values / jnp.where(degrees > 0, degrees, 1)[links.rows])
-    new, old = (states - multiply(means, jnp.asarray(states)) for states in (student, teacher))
+    new, old = (states - multiply(means, states) for states in (student, teacher))
     return cosine_loss(new, old, jnp.asarray(mask & (degrees > 0), student.dtype))
 
 

@@ -45,7 +45,7 @@ class Layout:
     def unflatten(self, flat: Any) -> Params:
         """On the host or under `jit`."""
         ends = np.cumsum([math.prod(shape) for shape in self.shapes])
-        split = np.split if isinstance(flat, np.ndarray) else jnp.split
+        split: Any = np.split if isinstance(flat, np.ndarray) else jnp.split
         parts = zip(split(flat, ends[:-1]), self.shapes, strict=True)
         return jax.tree.unflatten(self.structure, [part.reshape(shape) for part, shape in parts])
 

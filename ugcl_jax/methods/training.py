@@ -94,8 +94,8 @@ def train(flat: np.ndarray, sources: list[Source], optimiser: Optimiser) -> tupl
 
 
 def _roomy(table: np.ndarray) -> np.ndarray:
-    """`table` followed by zeros, which row -1 reads, in a height that seldom changes and recompiles."""
-    row_bytes, height = max(table[:1].nbytes, 4 * table.shape[1], 1), 16_384
+    """`table`, then zeros for row -1 to read, up to a height that seldom changes and recompiles."""
+    row_bytes, height = table.itemsize * table.shape[1], 16_384
     while height <= len(table):
         height *= 8 if 8 * height * row_bytes <= ROOMY_BYTES else 2
     roomy = np.zeros((height, table.shape[1]), table.dtype)

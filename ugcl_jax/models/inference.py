@@ -41,8 +41,7 @@ def infer(network: Network, params: Params, items: Items, states: bool = False) 
         if not states:
             del parts[-1][1:]
     logits, *rest = map(np.concatenate, zip(*parts, strict=True))
-    nodes, pooled = rest or (None, None)
-    return Outputs(nodes, pooled, logits[items.index], known)
+    return Outputs._make([*(rest or (None, None)), logits[items.index], known])
 
 
 def layer_by_layer(
@@ -52,7 +51,7 @@ def layer_by_layer(
     nodes: int = CHUNK_NODES,
     edges: int = CHUNK_EDGES,
 ) -> np.ndarray:
-    """(N, H) exact last-layer states, holding two layers' states and one chunk of edges at a time."""
+    """(N, H) exact last states, with two layers' states and one chunk of edges in memory."""
     count, matrix = graphs.node_count, graphs.adjacency
     loads = np.diff(matrix.indptr)[:, None]
     chunks = [row[row >= 0][[0, -1]] + [0, 1] for row in fill(loads, np.array([edges]), nodes)]

@@ -50,9 +50,9 @@ class GraphFeatures:
         gains = np.geomspace(0.5, 3, units)
         kernel = rng.normal(size=(graphs.width, units)) * gains / (_spread(sample) or 1)
         # Rows for the log-degree, the four cycle counts and a constant.
-        structure = rng.normal(size=(6, units)) * gains * np.c_[[1, 0.2, 0.2, 0.2, 0.2, 1]]
+        structure = rng.normal(size=(6, units)) * gains * np.c_[[0.6, *[0.12] * 4, 1]]
         typical = np.tanh((sample - mean) @ kernel + structure[-1])
-        wide = rng.normal(size=(2 * units, self.width)) / np.sqrt(3) / max(_spread(typical), 4)
+        wide = rng.normal(size=(2 * units, self.width)) / max(_spread(typical), 4)
         gains = rng.permutation(np.geomspace(0.3, 2, self.width))
         plain = np.eye(graphs.width, min(graphs.width, PLAIN_COLUMNS))
         if graphs.width > PLAIN_COLUMNS:
@@ -86,8 +86,8 @@ class GraphFeatures:
         wide = jnp.tanh(jnp.hstack([states, around]) @ params["wide"] + params["bias"])
 
         plain = jnp.hstack([project(graph.nodes, params["plain"]), structure[:, :-1]])
-        parts = ("sum", wide), ("max", wide[:, : self.width * 3 // 10])
-        parts += tuple((pooling, plain) for pooling in ("sum", "mean", "max"))
+        parts = [("sum", wide), ("max", wide[:, : self.width * 3 // 10])]
+        parts += [(pooling, plain) for pooling in ("sum", "mean", "max")]
         vectors = [pooled(pooling, graph, values, plan, counts) for pooling, values in parts]
         return Encoded(jnp.hstack([*vectors, totals, jnp.log1p(totals)]), status)
 

@@ -90,13 +90,13 @@ class Reservoir:
             by_node = jnp.abs(change).max(axis=1)
             return jax.ops.segment_max(by_node, owners, count, indices_are_sorted=True)
 
-        def advance(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def advance(carry: Any) -> Any:
             states, steps, moving = carry
             updated = jnp.tanh(drive + multiply(links, states) @ recurrent)
             updated = jnp.where(moving[owners, None], updated, states)
             return updated, steps + moving, largest_by_graph(updated - states) >= self.tolerance
 
-        def unfinished(carry: tuple[jax.Array, ...]) -> jax.Array:
+        def unfinished(carry: Any) -> jax.Array:
             return carry[2].any() & (carry[1].max() < self.max_steps)
 
         # Accelerators' default precision is too coarse to reach the tolerance.

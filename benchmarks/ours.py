@@ -1,0 +1,75 @@
+"""The jobs of `compare.py`, and this package's side of them."""
+
+import platform
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import ugcl_jax as ugcl
+from ugcl_jax.experiments.config import read_config
+from ugcl_jax.graphs.devices import mesh_of
+from ugcl_jax.graphs.spectral import largest_radius
+from ugcl_jax.methods.contract import Purpose, generator, grown_classes
+from ugcl_jax.methods.memory import update_buffer
+from ugcl_jax.methods.recipes import RECIPES
+from ugcl_jax.models.embedding import embed, forget_embeddings
+from ugcl_jax.models.encoders import ReservoirEncoder
+from ugcl_jax.models.scaler import fit_scaler, scale_items
+
+CONFIGS = Path(__file__).parents[1] / "configs"
+
+
+def reservoir_job() -> dict[str, Any]:
+    graphs = ugcl.load("reddit-5k", ugcl.ReadOptions(features="constant")).graphs
+    reservoir = ugcl.Reservoir()
+    job = {"graphs": graphs, "radius": np.float32(largest_radius(graphs))}
+    job |= {"tolerance": reservoir.tolerance, "max_steps": reservoir.max_steps}
+    return job | reservoir.init(jax.random.key(0), graphs.width)
+
+
+def stream_job(name: str, changes: dict[str, Any]) -> dict[str, Any]:
+    """The config's stream for seed 0, with the scaled tasks and buffers that our learner has."""
+    config = read_config(CONFIGS / f"{name}.toml", {"learner": changes})
+    stream = ugcl.make_stream(ugcl.load(config.data.source, config.data), config.stream)
+    settings = config.settings(config.methods[0], stream.dataset.scenario)
+    scaler, state, stages = fit_scaler(stream.task(0)), ugcl.State(seed=0), []
+    for number in range(len(stream)):
+        task = scale_items(scaler, stream.task(number))
+        test = scale_items(scaler, stream.scored(number)[0].compact())
+        classes = grown_classes(state, task)
+        stages.append({"task": task, "memory": state.memory, "test": test, "known": len(classes)})
+        memory = update_buffer(settings, state.memory, task, generator(state, Purpose.SELECTION))
+        state = replace(state, tasks=number + 1, classes=classes, memory=memory)
+    job = {"stream": stream, "settings": settings.model_dump()}
+    return job | {"stages": stages, "classes": list(state.classes)}
+
+
+def reservoir_embeddings(job: dict[str, Any]) -> np.ndarray:
+    forget_embeddings()
+    graphs, params = job["graphs"], {key: job[key] for key in ("input", "recurrent", "radius")}
+    items = ugcl.Items("graphs", graphs, np.arange(len(graphs)), np.full(len(graphs), ""))
+    return embed(ReservoirEncoder(ugcl.Reservoir()), params, items, mesh_of()).vectors
+
+
+def stream_score(job: dict[str, Any]) -> float | None:
+    learner = RECIPES["er-gs-ls"](ugcl.Settings(**job["settings"]))
+    return ugcl.run_stream(learner, job["stream"]).ap
+
+
+def machine() -> tuple[str, float]:
+    """The device's name, and its best rate of float32 matrix products, in operations a second."""
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    matrix = jnp.ones((size, size))
+    product = jax.jit(lambda matrix: jnp.dot(matrix, matrix, precision="float32"))
+    seconds = []
+    for _ in range(12):
+        start = time.perf_counter()
+        product(matrix).block_until_ready()
+        seconds.append(time.perf_counter() - start)
+    device = f"{jax.device_count()} x {jax.devices()[0].device_kind} ({platform.machine()})"
+    return f"{device}, JAX {jax.__version__}", 2 * size**3 / min(seconds)

@@ -1,0 +1,131 @@
+import errno
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from generated import assert_same, easy_dataset
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import sparse
+
+from ugcl_jax import InputError, State
+from ugcl_jax.experiments import storage
+
+OLD, NEW = {"values": np.arange(5.0)}, {"values": np.arange(9.0)}
+
+
+@pytest.fixture
+def path(tmp_path):
+    storage.save(tmp_path / "model.json", {"name": "old"}, OLD)
+    return tmp_path / "model.json"
+
+
+def test_a_state_comes_back_to_the_bit(path):
+    extras = {
+        "fortran": np.asfortranarray(np.arange(6.0).reshape(2, 3)) / 7,
+        "hashes": np.array([2**64 - 1], np.uint64),
+        "scalar": np.array(1.5, np.float32),
+        "array": [sparse.eye_array(3, format="csr"), ("text", None, 1.25)],
+    }
+    state = State(
+        1, 2, ("007", "é"), {"empty": np.zeros((4, 0))}, easy_dataset("nodes").items(), extras
+    )
+    storage.save(path, {}, state)
+    loaded = storage.load(path)[1]
+    assert_same(loaded, state)
+    np.testing.assert_array_equal(loaded.extras["fortran"], extras["fortran"], strict=True)
+    assert (loaded.classes, loaded.extras["scalar"].shape) == (("007", "é"), ())
+    assert len(list(path.parent.iterdir())) == 2
+
+
+@pytest.mark.parametrize("failing_write", [1, 2])
+def test_a_full_disk_leaves_the_old_model(path, monkeypatch, failing_write):
+    before, writes = sorted(path.parent.iterdir()), []
+
+    def fsync(file):
+        writes.append(file)
+        if len(writes) == failing_write:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(InputError, match="No space left"):
+        storage.save(path, {"name": "new"}, NEW)
+    assert_same(storage.load(path), ({"name": "old"}, OLD))
+    assert sorted(path.parent.iterdir()) == before
+
+
+KILLED_SAVE = """
+import os, sys, pathlib, numpy
+from ugcl_jax.experiments import storage
+path, fatal, replace, done = pathlib.Path(sys.argv[1]), int(sys.argv[2]), pathlib.Path.replace, []
+def dying(source, target):
+    done.append(replace(source, target))
+    if len(done) == fatal:
+        os._exit(9)
+pathlib.Path.replace = dying
+with storage.locked(path.parent):
+    storage.save(path, {"name": "new"}, {"values": numpy.arange(9.0)})
+"""
+
+
+@pytest.mark.parametrize(
+    ("fatal", "expected"), [(1, ({"name": "old"}, OLD)), (2, ({"name": "new"}, NEW))]
+)
+def test_a_kill_leaves_one_model_whole_and_no_lock(path, fatal, expected):
+    assert subprocess.run([sys.executable, "-c", KILLED_SAVE, path, str(fatal)]).returncode == 9
+    assert_same(storage.load(path), expected)
+    with storage.locked(path.parent):
+        storage.save(path, {}, OLD)
+    assert len(list(path.parent.glob("*.safetensors"))) == 1
+
+
+def test_a_second_writer_is_refused(path):
+    with storage.locked(path.parent):
+        other = subprocess.run(
+            [sys.executable, "-c", KILLED_SAVE, path, "9"], capture_output=True, text=True
+        )
+    assert "another process is writing" in other.stderr
+    assert storage.load(path)[0] == {"name": "old"}
+
+
+def test_a_reader_follows_a_writer_that_overtakes_it(path, monkeypatch):
+    read_bytes = Path.read_bytes
+
+    def overtaken(file):
+        if file.suffix == ".safetensors":
+            monkeypatch.undo()
+            storage.save(path, {"name": "new"}, NEW)
+        return read_bytes(file)
+
+    monkeypatch.setattr(Path, "read_bytes", overtaken)
+    assert_same(storage.load(path), ({"name": "new"}, NEW))
+
+
+def test_a_newer_format_is_refused(path):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    with pytest.raises(InputError, match="format 2, which is newer"):
+        storage.load(path)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(
+    st.sampled_from(["*.json", "*.safetensors"]),
+    st.floats(0, 1),
+    st.integers(0, 400),
+    st.binary(max_size=4),
+)
+def test_any_damage_is_refused_or_harmless(tmp_path_factory, pattern, place, removed, inserted):
+    path = tmp_path_factory.mktemp("damaged") / "model.json"
+    storage.save(path, {"name": "old"}, OLD)
+    (file,) = path.parent.glob(pattern)
+    content = file.read_bytes()
+    at = int(place * len(content))
+    file.write_bytes(content[:at] + inserted + content[at + removed :])
+    try:
+        assert_same(storage.load(path), ({"name": "old"}, OLD))
+    except InputError as error:
+        assert "damaged" in str(error) or "newer" in str(error)

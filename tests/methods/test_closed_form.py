@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+from generated import CLASSES, QUICK, SCENARIOS, easy_dataset, random_graphs
+
+import ugcl_jax as ugcl
+from ugcl_jax.methods import calibration
+from ugcl_jax.methods.contract import state_bytes
+from ugcl_jax.models.moments import moments_of
+from ugcl_jax.models.readouts import discriminant
+
+
+@pytest.mark.parametrize("method", ["analytic", "gesn-slda", "gesn-ridge"])
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_any_order_and_grouping_gives_the_same_scores(method, scenario, monkeypatch):
+    monkeypatch.setattr(calibration, "SAMPLE_SIZE", 50)
+    learner, items = ugcl.make_learner(method, scenario, **QUICK), easy_dataset(scenario).items()
+    first, _ = learner.learn(learner.init(0), items.select(np.arange(14)))
+    rest = np.arange(14, len(items))
+    by_class = [
+        rest[items.labels[rest] == name] for name in sorted(set(items.labels), reverse=True)
+    ]
+    mixed = np.array_split(np.random.default_rng(0).permutation(rest), 4)
+    results = []
+    for lessons in ([rest], by_class, mixed):
+        state = first
+        for lesson in lessons:
+            state, _ = learner.learn(state, items.select(lesson))
+        results.append(learner.score(state, items)[:, np.argsort(state.classes)])
+    for scores in results[1:]:
+        np.testing.assert_allclose(scores, results[0], atol=1e-3 * np.abs(results[0]).max())
+
+
+def test_the_state_stops_growing_and_holds_no_graph(monkeypatch):
+    monkeypatch.setattr(calibration, "SAMPLE_SIZE", 50)
+    learner = ugcl.make_learner("analytic", **QUICK)
+    states = [learner.init(0)]
+    for seed in range(2):
+        states.append(learner.learn(states[-1], easy_dataset("graphs", seed=seed).items())[0])
+    assert state_bytes(states[1]) == state_bytes(states[2])
+    assert states[2].memory is None
+    assert not learner.stores_examples
+
+
+def chosen_for(vectors, labels):
+    solver = discriminant(moments_of(vectors, labels, 2), vectors, labels)
+    shrinkage, scale = calibration.choose_for_classes(
+        solver, labels, np.full(2, 0.5), calibration.Search()
+    )
+    return shrinkage, scale, solver
+
+
+def test_the_shrinkage_follows_the_data():
+    rng, labels = np.random.default_rng(0), np.arange(200) % 2
+    faint = (
+        rng.normal(size=(200, 1)) * 100
+        + np.c_[labels, -labels] * 0.02
+        + rng.normal(0, 0.01, (200, 2))
+    )
+    noisy = rng.normal(size=(200, 180)) + 0.2 * labels[:, None]
+    assert chosen_for(faint, labels)[0] < 1e-5
+    assert chosen_for(noisy, labels)[0] >= 1
+
+
+def test_confidence_is_calibrated_on_unseen_items():
+    rng, labels = np.random.default_rng(0), np.arange(4400) % 2
+    vectors = rng.normal(size=(4400, 150)) + 0.15 * labels[:, None]
+    shrinkage, scale, solver = chosen_for(vectors[:400], labels[:400])
+    kernel, bias = solver.weights(shrinkage)
+    margins = scale * np.diff((vectors[400:] - vectors[:400].mean(axis=0)) @ kernel + bias)[:, 0]
+    confidence, accuracy = (
+        np.mean(1 / (1 + np.exp(-np.abs(margins)))),
+        np.mean((margins > 0) == labels[400:]),
+    )
+    assert confidence == pytest.approx(accuracy, abs=0.05)
+
+
+def test_too_few_examples_get_the_stated_default():
+    learner, items = (
+        ugcl.make_learner("analytic", **QUICK),
+        easy_dataset("graphs", CLASSES, each=1).items(),
+    )
+    state, info = learner.learn(learner.init(0), items)
+    assert (info["shrinkage"], info["shrinkage_is"]) == (calibration.DEFAULT_SHRINKAGE, "default")
+    assert list(np.array(state.classes)[learner.score(state, items).argmax(axis=1)]) == list(
+        items.labels
+    )
+
+
+def test_a_reservoir_that_does_not_converge_is_reported():
+    learner = ugcl.make_learner(
+        "gesn-slda", units=24, spectral_radius=50, input_scale=0.1, max_steps=20, shrinkage=0.5
+    )
+    items = ugcl.Items("graphs", random_graphs([9] * 4), np.arange(4), np.array(list("abab")))
+    with pytest.warns(ugcl.UgclWarning, match="did not converge within 20 steps"):
+        _, info = learner.learn(learner.init(0), items)
+    assert (info["unsettled"], info["shrinkage"]) == (4, 0.5)

@@ -1,0 +1,110 @@
+"""One battery for every registered method, in every scenario."""
+
+import copy
+from dataclasses import replace
+from functools import cache
+
+import jax
+import numpy as np
+import pytest
+from generated import CLASSES, QUICK, SCENARIOS, assert_same, easy_dataset
+
+import ugcl_jax as ugcl
+from ugcl_jax.experiments import storage
+from ugcl_jax.experiments.loop import Run, run_tasks
+from ugcl_jax.methods.recipes import RECIPES
+from ugcl_jax.models.embedding import forget_embeddings
+
+every_method = pytest.mark.parametrize("method", RECIPES)
+every_scenario = pytest.mark.parametrize("scenario", SCENARIOS)
+
+
+@cache
+def stream_of(scenario):
+    return ugcl.make_stream(easy_dataset(scenario), ugcl.StreamOptions(task_sizes=(2, 1, 3)))
+
+
+@cache
+def unbroken(method, scenario):
+    learner = ugcl.make_learner(method, scenario, **QUICK)
+    return learner, list(run_tasks(learner, stream_of(scenario), Run(learner.init(3))))
+
+
+@every_method
+@every_scenario
+def test_only_finetuning_forgets_an_easy_stream(method, scenario):
+    run = unbroken(method, scenario)[1][-1]
+    assert set(run.state.classes) - {"other"} == set(CLASSES)
+    assert run.matrix[0][0] > 95
+    if method == "finetune":
+        assert run.af < -50
+    else:
+        assert run.ap > 90
+
+
+@every_method
+@every_scenario
+def test_a_saved_run_resumes_to_the_same_state(method, scenario, tmp_path):
+    runs = unbroken(method, scenario)[1]
+    storage.save(tmp_path / "run.json", {}, vars(runs[0]))
+    forget_embeddings()
+    learner = ugcl.make_learner(method, scenario, **QUICK)
+    *_, resumed = run_tasks(
+        learner, stream_of(scenario), Run(**storage.load(tmp_path / "run.json")[1])
+    )
+    assert resumed.matrix == runs[-1].matrix
+    assert_same(resumed.state, runs[-1].state)
+
+
+@every_method
+@every_scenario
+def test_nothing_outside_the_stage_reaches_the_state(method, scenario):
+    (learner, runs), stream = unbroken(method, scenario), stream_of(scenario)
+    dataset = stream.dataset
+    unseen = (stream.parts != "train") | (stream.stages > 1)
+    outside = np.repeat(unseen, 4) if scenario == "graphs" else unseen
+    outside = stream.stages > 1 if scenario == "nodes" else outside
+    graphs = replace(
+        dataset.graphs, features=np.where(outside[:, None], 9, dataset.graphs.features)
+    )
+    labels = np.where(unseen, "0", dataset.labels).astype(object)
+    tampered = replace(stream, dataset=replace(dataset, graphs=graphs, labels=labels))
+    state = learner.init(3)
+    for number in range(2):
+        state, _ = learner.learn(state, tampered.task(number))
+    assert_same(state, runs[1].state)
+
+
+@every_method
+@every_scenario
+def test_learning_leaves_its_input_alone_and_depends_on_the_seed(method, scenario):
+    learner, runs = unbroken(method, scenario)
+    given = runs[0].state, stream_of(scenario).task(1)
+    before = copy.deepcopy(given)
+    learner.learn(*given)
+    assert_same(given, before)
+    other, _ = learner.learn(learner.init(4), stream_of(scenario).task(0))
+    with pytest.raises(AssertionError):
+        assert_same(other.model, runs[0].state.model)
+
+
+@pytest.mark.parametrize("method", ["er-gs-ls", "gesn-slda", "analytic"])
+@every_scenario
+def test_the_jitted_predict_needs_only_the_float32_model(method, scenario):
+    learner, runs = unbroken(method, scenario)
+    state, items = runs[-1].state, stream_of(scenario).dataset.items()
+    assert {leaf.dtype for leaf in jax.tree.leaves(state.model)} == {np.dtype("float32")}
+    logits = np.asarray(jax.jit(learner.predict)(state.model, ugcl.to_graphs_tuple(items.graphs)))
+    scores = learner.score(state, items)
+    np.testing.assert_allclose(
+        logits[: len(items), : len(state.classes)], scores, atol=2e-3 * np.abs(scores).max()
+    )
+    assert (logits[:, len(state.classes) :] == -np.inf).all()
+
+
+@pytest.mark.parametrize("backbone", ["gat", "gin"])
+@every_scenario
+def test_other_backbones_learn_too(backbone, scenario):
+    learner = ugcl.make_learner("er-gs-ls", scenario, **QUICK, backbone=backbone)
+    stream = ugcl.make_stream(easy_dataset(scenario, CLASSES[:4]))
+    assert ugcl.run_stream(learner, stream).ap > 85

@@ -1,0 +1,113 @@
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from generated import as_jraph, random_graphs, renumbered
+from scipy import sparse
+
+from ugcl_jax import Items, Network, with_classes
+from ugcl_jax.models.inference import infer, layer_by_layer
+from ugcl_jax.models.scaler import fit_scaler, outlying_share, scale_items
+
+LAYERS = "gcn", "gat", "gin"
+
+
+def random_params(network, features=5, classes=3):
+    rng = np.random.default_rng(0)
+    params = with_classes(network.init(jax.random.key(0), features), classes)
+    known = params["head"]["known"]
+    params = jax.tree.map(lambda x: (x + rng.normal(0, 0.1, x.shape)).astype("f"), params)
+    params["head"]["known"] = known
+    return params
+
+
+def all_items(graphs, scenario="graphs"):
+    count = len(graphs) if scenario == "graphs" else graphs.node_count
+    return Items(scenario, graphs, np.arange(count), np.full(count, "a"))
+
+
+def dense(p, x):
+    return x @ p["kernel"] + p.get("bias", 0)
+
+
+def reference_layer(layer, p, a, h):
+    looped = a + np.eye(len(a))
+    if layer == "gcn":
+        scale = looped.sum(axis=1) ** -0.5
+        return np.maximum(dense(p["Dense_0"], scale[:, None] * looped * scale @ h), 0)
+    if layer == "gin":
+        x = dense(p["Dense_1"], (1 + p["epsilon"]) * h + a @ h)
+        x = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-6)
+        x = x * p["LayerNorm_0"]["scale"] + p["LayerNorm_0"]["bias"]
+        return np.maximum(dense(p["Dense_0"], np.maximum(x, 0)), 0)
+    heads = []
+    for z, asks, offers in zip(
+        np.split(dense(p["Dense_0"], h), 4, axis=1), *p["probes"], strict=True
+    ):
+        scores = (z @ asks)[:, None] + z @ offers
+        shares = looped * np.exp(np.where(scores > 0, scores, 0.2 * scores))
+        heads.append(shares @ z / shares.sum(axis=1, keepdims=True))
+    x = np.hstack(heads) + p["bias"]
+    return np.where(x > 0, x, np.expm1(x))
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_the_network_follows_its_equations(layer):
+    graph, network = random_graphs([9], directed=True, weighted=True), Network(width=8, layer=layer)
+    params = random_params(network)
+    body, a = params["body"], graph.adjacency.toarray()
+    h = graph.features @ body["input_kernel"] + body["input_bias"]
+    for number in range(3):
+        h = reference_layer(layer, body[f"layers_{number}"], a, h) + (h if number else 0)
+    weighted = h / (1 + np.exp(-dense(body["gate"], h)))
+    pooled = dense(body["embedding"], np.r_[weighted.sum(axis=0), h.max(axis=0)])
+    outputs = jax.jit(network.apply)(params, as_jraph(graph))
+    np.testing.assert_allclose(outputs.nodes, h, atol=1e-4)
+    np.testing.assert_allclose(outputs.logits[0], dense(params["head"], pooled), atol=1e-3)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_padding_company_node_order_and_sparsity_change_no_output(layer):
+    graphs, network = (
+        random_graphs([7, 0, 1, 12], seed=3, weighted=True),
+        Network(width=8, layer=layer),
+    )
+    params, last = random_params(network), graphs.take(np.array([3]))
+    apply = jax.jit(lambda graph: network.apply(params, graph).logits)
+    together = apply(as_jraph(graphs, spare_nodes=40, spare_graphs=3))
+    assert np.isfinite(together).all()
+    for alone in (last, renumbered(last)[0]):
+        np.testing.assert_allclose(apply(as_jraph(alone))[0], together[3], atol=1e-4)
+    for features in (graphs.features, sparse.csr_array(graphs.features)):
+        planned = infer(network, params, all_items(replace(graphs, features=features)))
+        np.testing.assert_allclose(planned.logits, together[:4], atol=1e-4)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_inference_in_chunks_is_exact(layer):
+    graph = random_graphs([150], directed=True, weighted=True)
+    network = Network(False, 8, 2, layer, first_residual=True)
+    params = random_params(network)
+    whole = jax.jit(network.apply)(params, as_jraph(graph)).nodes
+    np.testing.assert_allclose(layer_by_layer(network, params, graph, 40, 64), whole, atol=1e-4)
+
+
+def test_the_output_layer_grows_and_keeps_what_it_learnt():
+    small = random_params(Network(width=8), classes=30)
+    assert with_classes(small, 32)["head"]["bias"].shape == (32,)
+    head = with_classes(small, 33)["head"]
+    assert head["known"].tolist() == [1] * 33 + [0] * 31
+    np.testing.assert_array_equal(head["kernel"][:, :32], small["head"]["kernel"])
+
+
+def test_only_continuous_columns_are_standardised_and_none_is_dropped():
+    features = np.array([[0, 1, 5, 10], [0, 0, 5, 20], [0, -1, 5, 60]], "f")
+    items = all_items(replace(random_graphs([3]), features=features))
+    scaler = fit_scaler(items)
+    scaled = scale_items(scaler, items).graphs.features
+    np.testing.assert_array_equal(scaled[:, :3], [[0, 1, 0], [0, 0, 0], [0, -1, 0]])
+    assert (scaled[:, 3].mean(), scaled[:, 3].std()) == pytest.approx((0, 1), abs=1e-6)
+    assert outlying_share(scaler, items) == 0
+    far = replace(items, graphs=replace(items.graphs, features=features * [1, 1, 1, 1000]))
+    assert outlying_share(scaler, far) == 1

@@ -1,0 +1,53 @@
+"""One training step's loss and gradient, by the learner's own paths."""
+
+import jax
+import numpy as np
+from generated import QUICK, easy_dataset
+
+import ugcl_jax as ugcl
+from ugcl_jax.graphs.devices import mesh_of, place, whole
+from ugcl_jax.methods import terms
+from ugcl_jax.methods.memory import update_buffer
+from ugcl_jax.methods.sources import Setup, task_sources
+from ugcl_jax.methods.step import Layout, step_gradient
+
+TERMS = (
+    terms.classification("replay", 0.0, "stored"),
+    terms.local_structure(0.3, 2),
+    terms.global_structure(0.7),
+)
+
+
+def second_task(scenario, **changes):
+    """The sources of a second task, and student parameters that differ from the teacher's."""
+    settings = ugcl.Settings(
+        scenario=scenario, **QUICK | {"batch_size": 7, "replay_size": 5} | changes
+    )
+    stream, rng = ugcl.make_stream(easy_dataset(scenario)), np.random.default_rng(0)
+    network = ugcl.Network(scenario == "graphs", 8, 2, settings.backbone)
+    classes = tuple(sorted(set(stream.dataset.labels)))
+    teacher = ugcl.with_classes(network.init(jax.random.key(0), 7), len(classes))
+    memory = update_buffer(settings, None, stream.task(0), rng)
+    state = ugcl.State(0, 1, classes, memory=memory)
+    setup = Setup(settings, network, TERMS, mesh_of(settings.devices))
+    student = jax.tree.map(lambda x: x + rng.normal(0, 0.1, x.shape).astype("f"), teacher)
+    student["head"]["known"] = teacher["head"]["known"]
+    return task_sources(setup, state, teacher, stream.task(1)), Layout.of(student).flatten(student)
+
+
+def arguments(sources, flat, plain=False):
+    """The arguments of `step_gradient`; with `plain`, without any of the fast paths."""
+    mesh = sources[0].side.mesh
+    inputs = [next(source.inputs(1)) for source in sources]
+    if plain:
+        inputs = [
+            i._replace(taught=None, steps=i.steps._replace(batch=i.steps.batch._replace(plan=None)))
+            for i in inputs
+        ]
+    flat, contexts, number = place((flat, [s.context for s in sources], np.int32(0)), mesh)
+    return tuple(source.side for source in sources), flat, contexts, inputs, number
+
+
+def gradient_and_terms(sides, *rest):
+    step = jax.jit(lambda *rest: whole(step_gradient(sides, *rest), sides[0].mesh))
+    return jax.device_get(step(*rest))
