@@ -186,6 +186,9 @@ def test_polar_surface_area_is_learnt_in_two_lessons(ugcl):
         (["learn", "net", "a.csv"], "holds other files and no model"),
         (["predict", "m", "a.csv", "--out", "a.csv"], "must be different files"),
         (["predict", "m", "a.csv", "--fields", "f.csv"], "fields need documents"),
+        (["predict", "m", "a.csv", "--out", "m/model.json"], "must be different files"),
+        (["predict", "m", "net", "--out", "net/nodes.csv"], "must be different files"),
+        (["learn", "m", "a.csv", "--set", "aromatic_flag=false"], "created with aromatic_flag"),
         (["predict", "absent", "a.csv"], "holds no model"),
         (["evaluate", "m", "a.csv", "--set", "epochs=1"], "do not apply"),
     ],
@@ -208,6 +211,18 @@ def test_a_damaged_model_is_refused_and_left_alone(ugcl):
     before = files_in("m")
     outcome = ugcl("learn", "m", molecules("b.csv", ["thiol"]))
     assert (outcome.status, "cut short" in outcome.err, files_in("m")) == (2, True, before)
+
+
+def test_repeated_rows_count_once_however_they_fall_into_lessons():
+    first = ugcl_jax.Model.create(molecules("a.csv", ["alcohol", "amine"]), random_features=64)
+    rows = molecule_rows(["thiol"]) + molecule_rows(["thiol", "chloride"], range(5, 9))
+    together = first.learn(ugcl_jax.from_smiles(*zip(*rows, strict=True)))
+    apart = first
+    for lesson in (rows[12:], rows[:12]):
+        apart = apart.learn(ugcl_jax.from_smiles(*zip(*lesson, strict=True)))
+    assert (together.lessons[-1]["repeated"], apart.lessons[-1]["skipped"]) == (4, 4)
+    answers = [model.predict(molecules("b.csv")) for model in (together, apart)]
+    np.testing.assert_allclose(answers[0].confidence, answers[1].confidence, atol=1e-3)
 
 
 def test_rows_marked_for_test_are_not_taught_and_are_the_ones_scored():

@@ -153,6 +153,10 @@ def test_a_changed_run_is_refused_by_name_until_restarted(ugcl, table, monkeypat
         (["molecules.csv", "--set", "devices=99"], "devices is 99"),
         (["molecules.csv", "--out", "molecules.csv/out"], "cannot be written"),
         (["molecules.csv", "--out", "mine"], "holds a results.json but no run"),
+        (
+            ["molecules.csv", "--set", "test_share=0", "--set", "task_sizes=1"],
+            "no test item to score",
+        ),
         (["faulty.csv", "--strict"], "row 61"),
     ],
 )

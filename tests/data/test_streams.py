@@ -70,7 +70,9 @@ def test_equal_molecules_share_a_split():
 def test_a_given_split_is_obeyed_and_an_untrained_class_is_named():
     split = (["train"] * 5 + ["test"]) * 2 + ["test"] * 2
     stream = make_stream(labelled({"a": 6, "b": 6, "c": 2}, split=split))
-    assert [part.replace("valid", "train") for part in stream.parts] == split
+    assert list(stream.parts) == split
+    validating = make_stream(stream.dataset, StreamOptions(score_on="valid")).parts
+    assert Counter(validating) == {"train": 8, "valid": 2, "test": 4}
     assert stream.protocol()["classes_without_training_items"] == ["c"]
 
 
@@ -115,6 +117,13 @@ def test_edge_modes_show_different_graphs(mode, sizes):
     for task in tasks:
         original = tasks[1].graphs.features[task.index, 0].astype(int)
         assert list(dataset.labels[original]) == list(task.labels)
+
+
+def test_unlabelled_nodes_arrive_with_the_next_task():
+    dataset = from_arrays(np.zeros((0, 2), int), np.arange(6.0)[:, None], [None, *"abab", None])
+    years = np.array(["2019", "2020", "2020", "2022", "2022", "2021"], object)
+    stream = make_stream(replace(dataset, task=years))
+    assert [stream.task(number).graphs.node_count for number in range(len(stream))] == [3, 6]
 
 
 def test_receipts_are_dealt_to_tasks_and_tested_without_classes_to_come():

@@ -105,6 +105,16 @@ def test_a_reader_follows_a_writer_that_overtakes_it(path, monkeypatch):
     assert_same(storage.load(path), ({"name": "new"}, NEW))
 
 
+def test_saving_spares_other_files_and_follows_links(path):
+    theirs, link = path.with_name("model-00001-of-00002.safetensors"), path.with_name("link")
+    theirs.write_text("theirs")
+    link.symlink_to(theirs)
+    storage.save(path, {}, NEW)
+    assert theirs.read_text() == "theirs"
+    storage.write_file(link, b"through")
+    assert (link.is_symlink(), theirs.read_text()) == (True, "through")
+
+
 def test_a_newer_format_is_refused(path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
     with pytest.raises(InputError, match="format 2, which is newer"):

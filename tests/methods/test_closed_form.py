@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
-from generated import CLASSES, QUICK, SCENARIOS, easy_dataset, random_graphs
+from generated import CLASSES, QUICK, SCENARIOS, easy_dataset, random_graphs, renumbered
 
 import ugcl_jax as ugcl
+from ugcl_jax.graphs.collection import GraphSet
 from ugcl_jax.methods import calibration
 from ugcl_jax.methods.contract import state_bytes
 from ugcl_jax.models.moments import moments_of
-from ugcl_jax.models.readouts import discriminant
+from ugcl_jax.models.readouts import Probes, discriminant
 
 
 @pytest.mark.parametrize("method", ["analytic", "gesn-slda", "gesn-ridge"])
@@ -42,9 +43,11 @@ def test_the_state_stops_growing_and_holds_no_graph(monkeypatch):
 
 
 def chosen_for(vectors, labels):
-    solver = discriminant(moments_of(vectors, labels, 2), vectors, labels)
+    solver = discriminant(
+        moments_of(vectors, labels, 2), Probes(vectors, labels, np.ones(len(labels)))
+    )
     shrinkage, scale = calibration.choose_for_classes(
-        solver, labels, np.full(2, 0.5), calibration.Search()
+        solver, labels, calibration.Search()
     )
     return shrinkage, scale, solver
 
@@ -72,6 +75,18 @@ def test_confidence_is_calibrated_on_unseen_items():
         np.mean((margins > 0) == labels[400:]),
     )
     assert confidence == pytest.approx(accuracy, abs=0.05)
+
+
+def test_repeated_rows_do_not_fool_the_choice():
+    graphs, labels = random_graphs([5] * 40), np.array(list("ab" * 20))
+    twins = [renumbered(graphs.take(np.array([at])))[0] for at in range(40)]
+    once = ugcl.Items("graphs", graphs, np.arange(40), labels)
+    twice = ugcl.Items(
+        "graphs", GraphSet.concatenate([graphs, *twins]), np.arange(80), np.tile(labels, 2)
+    )
+    learner = ugcl.make_learner("gesn-slda", **QUICK)
+    chosen = [learner.learn(learner.init(0), items)[1]["shrinkage"] for items in (once, twice)]
+    assert chosen[0] == chosen[1]
 
 
 def test_too_few_examples_get_the_stated_default():

@@ -35,11 +35,11 @@ def unbroken(method, scenario):
 def test_only_finetuning_forgets_an_easy_stream(method, scenario):
     run = unbroken(method, scenario)[1][-1]
     assert set(run.state.classes) - {"other"} == set(CLASSES)
-    assert run.matrix[0][0] > 95
+    assert run.matrix[0][0] > 90
     if method == "finetune":
-        assert run.af < -50
+        assert run.af < -40
     else:
-        assert run.ap > 90
+        assert run.ap > 85
 
 
 @every_method

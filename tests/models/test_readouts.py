@@ -6,7 +6,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import Ridge
 
 from ugcl_jax.models.moments import merge, moments_of
-from ugcl_jax.models.readouts import discriminant, ridge_classifier, ridge_regressor
+from ugcl_jax.models.readouts import Probes, discriminant, ridge_classifier, ridge_regressor
 
 
 def examples(count=60, width=7):
@@ -17,9 +17,13 @@ def examples(count=60, width=7):
     ], labels
 
 
+def no_probes(vectors):
+    return Probes(vectors[:0], np.zeros(0, int), np.zeros(0))
+
+
 def outputs(make, vectors, labels, shrinkage, queries):
     moments = moments_of(vectors, labels, 3)
-    kernel, bias = make(moments, vectors[:0], labels[:0]).weights(shrinkage)
+    kernel, bias = make(moments, no_probes(vectors)).weights(shrinkage)
     return (queries - moments.centre) @ kernel + bias
 
 
@@ -44,7 +48,7 @@ def test_ridge_matches_scikit_learn():
     np.testing.assert_allclose(outputs(ridge_classifier, x, y, 0.2, x), expected, atol=1e-9)
     joined = np.c_[x, x[:, 0] ** 2]
     moments = moments_of(joined, 0 * y, 1)
-    kernel, bias = ridge_regressor(moments, joined[:0]).weights(0.2)
+    kernel, bias = ridge_regressor(moments, no_probes(joined)).weights(0.2)
     expected = Ridge(penalty).fit(x, joined[:, -1]).predict(x)
     np.testing.assert_allclose(
         ((x - moments.centre[:-1]) @ kernel + bias)[:, 0], expected, atol=1e-9
@@ -54,9 +58,11 @@ def test_ridge_matches_scikit_learn():
 @pytest.mark.parametrize("make", [discriminant, ridge_classifier])
 def test_held_out_outputs_equal_solving_without_the_probe(make):
     x, y = examples(count=18)
-    held_out = make(moments_of(x, y, 3), x[:4], y[:4]).held_out(1e-9)
+    copies = np.array([1, 3, 1, 2])
+    rows = np.r_[np.repeat(np.arange(4), copies), 4:18]
+    held_out = make(moments_of(x[rows], y[rows], 3), Probes(x[:4], y[:4], copies)).held_out(1e-9)
     for at in range(4):
-        expected = outputs(make, np.delete(x, at, 0), np.delete(y, at), 1e-9, x[at])
+        expected = outputs(make, x[rows[rows != at]], y[rows[rows != at]], 1e-9, x[at])
         np.testing.assert_allclose(centred(held_out[at]), centred(expected), rtol=1e-4, atol=1e-5)
 
 
@@ -67,7 +73,7 @@ def test_order_changes_nothing_with_far_features_and_a_constant_column():
     for seed in (0, 1):
         chunks = np.array_split(np.random.default_rng(seed).permutation(len(x)), 25)
         moments = reduce(merge, (moments_of(far[rows], y[rows], 3) for rows in chunks))
-        kernel, bias = discriminant(moments, far[:0], y[:0]).weights(1e-6)
+        kernel, bias = discriminant(moments, no_probes(far)).weights(1e-6)
         results.append((far - moments.centre) @ kernel + bias)
     np.testing.assert_allclose(results[0], results[1], atol=1e-5)
     np.testing.assert_allclose(results[0], outputs(discriminant, x, y, 1e-6, x), atol=1e-2)

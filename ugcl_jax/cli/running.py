@@ -14,9 +14,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from ugcl_jax.cli import backend
 from ugcl_jax.cli.terminal import counted, figure, harmless, note, say, say_pairs, say_table
 from ugcl_jax.data.splits import PARTS
+from ugcl_jax.errors import InputError
 from ugcl_jax.experiments.config import read_config
 from ugcl_jax.experiments.demo import demo_config
-from ugcl_jax.experiments.run_folder import new_folder
+from ugcl_jax.experiments.run_folder import CHECKPOINT, new_folder
 from ugcl_jax.experiments.runner import Experiment, prepare, run_experiment
 
 MOST_LISTED = 16
@@ -34,6 +35,12 @@ def run(
     distributed: bool,
 ) -> None:
     config = read_config(target, changes, methods, seeds)
+    if (
+        out is not None
+        and Path(target).resolve() == (out / "config.toml").resolve()
+        and not (out / CHECKPOINT).exists()
+    ):
+        raise InputError(f"a run in {out} would overwrite {target}; choose another --out")
     backend.start(device, distributed)
     _carry_out(prepare(config), out, restart)
 

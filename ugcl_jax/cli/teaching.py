@@ -2,6 +2,7 @@
 
 import csv
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,8 +15,8 @@ from ugcl_jax.data.summary import summarise
 from ugcl_jax.errors import InputError
 from ugcl_jax.experiments import storage
 from ugcl_jax.experiments.config import check_learner_table
-from ugcl_jax.experiments.living import Model, is_model
-from ugcl_jax.experiments.predictions import FIELD_COLUMNS, to_csv
+from ugcl_jax.experiments.living import MANIFEST, Model, is_model
+from ugcl_jax.experiments.predictions import COLUMNS, FIELD_COLUMNS, to_csv
 from ugcl_jax.methods.settings import DEFAULT_METHOD
 from ugcl_jax.validation import validated
 
@@ -23,6 +24,7 @@ Changes: TypeAlias = dict[str, dict[str, Any]]
 
 LEFT_OUT = {
     "skipped": "taught before",
+    "repeated": "repeating another row",
     "unlabelled": "without a label to teach",
     "held_out": "marked valid or test",
     "unreadable": "unreadable",
@@ -41,17 +43,21 @@ def learn(
     options, settings = _read_options(changes, also="learner"), changes["learner"]
     check_learner_table(settings)
     wanted = None if classes is None else next(csv.reader([classes], skipinitialspace=True), [])
+    if folder.is_dir() and not is_model(folder):
+        own = storage.arrays_files(folder / MANIFEST)  # A first save that was killed leaves these.
+        if any(not path.name.startswith(".") and path not in own for path in folder.iterdir()):
+            raise InputError(f"{folder} holds other files and no model; name a new folder")
     backend.start()
     with storage.locked(folder):
         exists = is_model(folder)
         if exists:
             model = Model.load(folder)
             asked = {"method": method, "seed": seed, "regression": regression or None} | settings
-            _check_unchanged(folder, model, asked)
+            devices = asked.pop("devices", None)
+            _check_unchanged(folder, model, asked | changes["data"])
+            model = replace(model, settings=model.settings.model_copy(update={"devices": devices}))
             model = model.learn(data, classes=wanted, options=options)
         else:
-            if any(not path.name.startswith(".") for path in folder.iterdir()):
-                raise InputError(f"{folder} holds other files and no model; name a new folder")
             settings = settings | {"regression": regression, "seed": seed or 0}
             model = Model.create(
                 data, method or DEFAULT_METHOD, classes=wanted, options=options, **settings
@@ -65,9 +71,9 @@ def predict(
     folder: Path, data: str, changes: Changes, out: Path | None, fields: Path | None, raw: bool
 ) -> None:
     options = _read_options(changes)
-    places = [path.resolve() for path in (Path(data), out, fields) if path is not None]
-    if len(set(places)) < len(places):
-        raise InputError("DATA, --out and --fields must be different files, or one would be lost")
+    _check_outputs([path for path in (out, fields) if path is not None], Path(data), folder)
+    # Labels play no part, so blank ones need no notice.
+    options = options.model_copy(update={"blank": "unlabelled"})
     backend.start()
     predictions = Model.load(folder).predict(data, options=options)
     if fields is not None:
@@ -151,13 +157,40 @@ def _read_options(changes: Changes, also: str = "") -> ReadOptions:
     return validated(ReadOptions, changes["data"], "data")
 
 
+def _check_outputs(outputs: list[Path], data: Path, model: Path) -> None:
+    places = [path.resolve() for path in outputs]
+    for path, place in zip(outputs, places, strict=True):
+        is_own = _is_predictions(place)
+        is_input = any(place.is_relative_to(given.resolve()) for given in (data, model))
+        if (
+            places.count(place) > 1
+            or place == data.resolve()
+            or (is_input and place.exists() and not is_own)
+        ):
+            raise InputError(
+                f"{path}: inputs and outputs must be different files, or one would be lost"
+            )
+
+
+def _is_predictions(path: Path) -> bool:
+    """Whether `path` was written by an earlier `predict`."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(64).startswith(
+            tuple(",".join(names).encode() for names in (COLUMNS, FIELD_COLUMNS))
+        )
+
+
 def _check_unchanged(folder: Path, model: Model, asked: dict[str, Any]) -> None:
     fixed = model.settings.model_dump(mode="json") | {
         "method": model.method,
         "seed": model.state.seed,
     }
+    # A featuriser's `features` may name what `auto` came to, so only the plain switches compare.
+    fixed |= {key: value for key, value in model.featuriser.items() if isinstance(value, bool)}
     for key, value in asked.items():
-        if value is not None and value != fixed[key]:
+        if value is not None and value != fixed.get(key, value):
             raise InputError(
                 f"{folder} was created with {key} = {fixed[key]}, and that cannot become {value}; "
                 "leave it out, or name a new folder"
@@ -185,7 +218,7 @@ def _say_lesson(folder: Path, model: Model, existed: bool) -> None:
         "now knows": f"{known}, from {counted(facts['items'], 'item')}",
     }
     if "shrinkage" in lesson:
-        why = " (the default: too few examples to choose it)" * (
+        why = " (the default: too few examples or classes to choose it)" * (
             lesson["shrinkage_is"] == "default"
         )
         lines["shrinkage"] = f"{lesson['shrinkage']:.2g}{why}"

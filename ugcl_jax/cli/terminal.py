@@ -90,6 +90,9 @@ def guarded() -> Iterator[None]:
         # The reader has gone. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(FAILURE)
+    except MemoryError as error:
+        note(f"error: out of memory ({error}); lower width, units or random_features")
+        sys.exit(FAILURE)
     except OSError as error:
         note(f"error: {error}")
         sys.exit(USER_ERROR)

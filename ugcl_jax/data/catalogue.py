@@ -88,7 +88,7 @@ CATALOGUE: Mapping[str, Entry] = {
         "https://rrc.cvc.uab.es/?ch=13",
         items=973,
         classes=5,
-        protocol={"task_sizes": [1]},
+        protocol={"task_sizes": [1], "valid_share": 0.2},
         manual="it needs a login",
     ),
     "cord": Entry(
@@ -103,7 +103,7 @@ CATALOGUE: Mapping[str, Entry] = {
         "https://download.openmmlab.com/mmocr/data/wildreceipt.tar",
         items=1_739,
         classes=13,
-        protocol={"task_sizes": [3]},
+        protocol={"task_sizes": [3], "valid_share": 0.2},
     ),
 }
 

@@ -5,8 +5,6 @@ import numpy as np
 from ugcl_jax.data.dataset import Dataset
 
 PARTS = TRAIN, VALID, TEST = "train", "valid", "test"
-GIVEN_VALID_SHARE = 0.2
-"""Where the data gives training and test items only, this share of the former validates."""
 
 
 def random_split(
@@ -49,13 +47,13 @@ def fold_split(dataset: Dataset, used: np.ndarray, folds: int, fold: int, seed: 
     return parts[units]
 
 
-def given_split(dataset: Dataset, used: np.ndarray, seed: int) -> np.ndarray:
-    """The data's own split. If that has no validation items, they are cut from training."""
+def given_split(dataset: Dataset, used: np.ndarray, valid_share: float, seed: int) -> np.ndarray:
+    """The data's own split. If it has no validation items, `valid_share` of training validates."""
     assert dataset.split is not None
     parts = np.where(used, dataset.split, "").astype(object)
     training = parts == TRAIN
     if training.any() and not (parts == VALID).any():
-        parts[training] = random_split(dataset, training, (GIVEN_VALID_SHARE, 0), seed)[training]
+        parts[training] = random_split(dataset, training, (valid_share, 0), seed)[training]
     return parts
 
 

@@ -13,9 +13,11 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.splits import PARTS, TRAIN, fold_split, given_split, random_split
 from ugcl_jax.errors import InputError
-from ugcl_jax.graphs.collection import BACKGROUND, GraphSet, Items, among
+from ugcl_jax.graphs.collection import BACKGROUND, GraphSet, Items, among, offsets_of
 
 Share = Annotated[float, Field(ge=0, lt=0.5)]
+
+GIVEN_VALID_SHARE = 0.2
 
 
 class StreamOptions(BaseModel):
@@ -210,15 +212,19 @@ def _given_tasks(
         raise InputError(
             f"{dataset.name}, row {dataset.rows[blank][0]}: a label but no task; fill it in"
         )
-    names = list(dict.fromkeys(dataset.task[used][np.argsort(dataset.rows[used], kind="stable")]))
+    in_order = dataset.task[np.argsort(dataset.rows, kind="stable")]
+    names = [name for name in dict.fromkeys(in_order) if name]
     if all(_number(name) is not None for name in names):
         names = natural_order(names)
     elif all(_date(name) is not None for name in names):
         names.sort(key=lambda name: _date(name) or datetime.min)
-    stage_of = {name: number for number, name in enumerate(names)} | {"": -1}
-    stages = np.array([stage_of.get(name, len(names)) for name in dataset.task.tolist()])
-    stages[~used & (dataset.labels != "")] = len(names)
-    present = [set(dataset.labels[stages == number]) for number in range(len(names))]
+    # A value without labelled rows is no task of its own: its nodes arrive with the next one.
+    taught = set(dataset.task[used])
+    arrivals = offsets_of([name in taught for name in names])
+    stage_of = dict(zip(names, arrivals, strict=False)) | {"": -1}
+    stages = np.array([stage_of[name] for name in dataset.task.tolist()])
+    stages[~used & (dataset.labels != "")] = len(taught)
+    present = [set(dataset.labels[stages == number]) for number in range(len(taught))]
     return tuple(tuple(c for c in classes if c in labels) for labels in present), stages
 
 
@@ -228,7 +234,8 @@ def _split(
     if options.folds is not None:
         return fold_split(dataset, used, options.folds, fold, seed), f"{options.folds} seeded folds"
     if dataset.split is not None and options.split == "auto":
-        return given_split(dataset, used, seed), "the data's own"
+        share = options.valid_share or (GIVEN_VALID_SHARE if options.score_on == "valid" else 0)
+        return given_split(dataset, used, share, seed), "the data's own"
     usual = 0.2 if dataset.scenario == "nodes" else 0.1
     valid, test = (usual if s is None else s for s in (options.valid_share, options.test_share))
     unit = "graph" if dataset.scenario == "nodes-in-graphs" else "class"

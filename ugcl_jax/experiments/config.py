@@ -110,7 +110,9 @@ def parse_changes(assignments: Iterable[str]) -> dict[str, dict[str, Any]]:
             raise unknown_key(dotted, key, table_of)
         if table not in ("", table_of[key]):
             raise InputError(f"unknown key {dotted!r}; did you mean {table_of[key]}.{key}?")
-        changes[table_of[key]][key] = _value(text)
+        value, wanted = _value(text), TABLES[table_of[key]].model_fields[key].annotation
+        is_lone = "tuple" in str(wanted) and not isinstance(value, list)
+        changes[table_of[key]][key] = [value] if is_lone else value
     return changes
 
 

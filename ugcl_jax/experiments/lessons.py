@@ -13,7 +13,7 @@ from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.splits import TEST, VALID
 from ugcl_jax.data.streams import natural_order
 from ugcl_jax.errors import InputError, UgclWarning
-from ugcl_jax.graphs.collection import BACKGROUND, Items, among
+from ugcl_jax.graphs.collection import BACKGROUND, among
 from ugcl_jax.graphs.hashing import item_hashes, mix
 from ugcl_jax.models.network import Params
 from ugcl_jax.models.scaler import outlying_share
@@ -27,8 +27,8 @@ def select(
 ) -> tuple[np.ndarray, np.ndarray, dict[str, int]]:
     """(K,) a mask of the items to teach, (K, 2) all items' hashes, and counts of the others.
 
-    A known item with a new label is taught under it too, with a warning: that is what one lesson
-    with both rows would do. Background is weaker than any other label. Labelling a new field
+    An item counts once under each of its labels, however its rows fall into lessons, and a second
+    label gets a warning. Background is weaker than any other label. Labelling a new field
     leaves the known ones blank, and turns former background into the field, so neither warns.
     """
     labels = dataset.labels
@@ -43,14 +43,14 @@ def select(
             "column, or name the label column with --label"
         )
     hashes = np.column_stack([item_keys(dataset), _text_hashes(labels)])
-    repeated = np.isin(mix(hashes[:, 0]) + hashes[:, 1], mix(taught[:, 0]) + taught[:, 1])
-    definite = taught
-    if dataset.scenario == "nodes-in-graphs":
-        definite = taught[taught[:, 1] != _text_hashes([BACKGROUND])[0]]
-    relabelled = usable & ~repeated & np.isin(hashes[:, 0], definite[:, 0])
+    pairs = mix(hashes[:, 0]) + hashes[:, 1]
+    before = np.isin(pairs, mix(taught[:, 0]) + taught[:, 1])
+    background = _text_hashes([BACKGROUND] if dataset.scenario == "nodes-in-graphs" else [])
+    is_known = np.isin(hashes[:, 0], taught[~np.isin(taught[:, 1], background), 0])
     if dataset.presumed is not None:
-        repeated |= relabelled & dataset.presumed
-        relabelled &= ~dataset.presumed
+        before |= is_known & dataset.presumed
+    chosen = _first_rows(pairs, usable & ~before)
+    relabelled = chosen & (is_known | ~_first_rows(hashes[:, 0], chosen))
     if relabelled.any():
         rows = np.sort(dataset.rows[relabelled]).tolist()
         named = ", ".join(map(str, rows[:MOST_ROWS_NAMED])) + (
@@ -60,16 +60,27 @@ def select(
             f"{dataset.name}, row{'s' * (len(rows) > 1)} {named}: taught before with another "
             "label. Both labels now count; to drop the old one, teach a new model"
         )
-    chosen = usable & ~repeated
     masks = {
         "learnt": chosen,
-        "skipped": usable & repeated,
+        "skipped": usable & before,
+        "repeated": usable & ~before & ~chosen,
         "relabelled": relabelled,
         "unlabelled": ~labelled,
         "held_out": held_out,
     }
     counts = {name: int(mask.sum()) for name, mask in masks.items()}
     return chosen, hashes, counts | {"unreadable": len(dataset.unreadable)}
+
+
+def without_known_fields(dataset: Dataset, guesses: np.ndarray) -> Dataset:
+    """`dataset` with no label on the blank boxes whose guess is a field that it does not label.
+
+    Someone who labels a new field leaves the old ones blank, and does not mean to unteach them.
+    """
+    assert dataset.presumed is not None
+    labels = dataset.labels.copy()
+    labels[np.flatnonzero(dataset.presumed)[~among(guesses, labels.tolist())]] = ""
+    return replace(dataset, labels=labels)
 
 
 def item_keys(dataset: Dataset) -> np.ndarray:
@@ -97,12 +108,12 @@ def with_numeric_labels(dataset: Dataset) -> Dataset:
     return replace(dataset, labels=labels)
 
 
-def warn_if_out_of_range(name: str, scaler: Params | None, task: Items) -> None:
+def warn_if_out_of_range(dataset: Dataset, scaler: Params | None) -> None:
     """The encoder is fixed, so data of quite another scale would saturate it."""
-    share = 0.0 if scaler is None else outlying_share(scaler, task)
+    share = 0.0 if scaler is None else outlying_share(scaler, dataset.items())
     if share > OUTLYING_SHARE:
         _warn(
-            f"{name}: {share:.0%} of the nodes have features far outside the range of the first "
+            f"{dataset.name}: {share:.0%} of the nodes have features far outside the range of the first "
             "lesson, which fixed the encoder; check their units, or teach a new model"
         )
 
@@ -142,6 +153,13 @@ def _wanted(dataset: Dataset, classes: Iterable[str] | None) -> np.ndarray:
     if dataset.scenario == "nodes-in-graphs":
         wanted.add(BACKGROUND)
     return among(dataset.labels, wanted)
+
+
+def _first_rows(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """`mask` without the items whose value an earlier item in it has."""
+    first = np.zeros(len(mask), bool)
+    first[np.flatnonzero(mask)[np.unique(values[mask], return_index=True)[1]]] = True
+    return first
 
 
 def _text_hashes(texts: Iterable[str]) -> np.ndarray:

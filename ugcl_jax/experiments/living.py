@@ -95,12 +95,13 @@ class Model:
             dataset = lessons.with_numeric_labels(dataset)
         else:
             check_classes(dataset.labels, dataset.name, options or ReadOptions())
+        if dataset.presumed is not None and dataset.presumed.any() and self.state.classes:
+            guesses = self._answers(dataset.items().select(dataset.presumed))[0]
+            dataset = lessons.without_known_fields(dataset, guesses)
         chosen, hashes, counts = lessons.select(dataset, self.taught, classes)
         state, info = self.state, Info()
         if chosen.any():
             task = dataset.items().select(chosen)
-            if state.model is not None:
-                lessons.warn_if_out_of_range(dataset.name, state.model.get("scaler"), task)
             state, info = self.learner.learn(state, task)
         labels = () if self.settings.regression else dataset.labels[chosen]
         lesson = lessons.describe(dataset.name, labels, self.state.classes, counts, info)
@@ -176,6 +177,8 @@ class Model:
                 f"{dataset.name} has other features than the model was taught; "
                 "build it with featuriser=model.featuriser"
             )
+        if self.state.model is not None:
+            lessons.warn_if_out_of_range(dataset, self.state.model.get("scaler"))
         return dataset
 
     def _answers(self, items: Items) -> tuple[np.ndarray, np.ndarray | None]:
@@ -191,7 +194,7 @@ class Model:
 
 def is_model(folder: str | Path) -> bool:
     """Whether `folder` holds a saved model, sound or damaged."""
-    return Path(folder, MANIFEST).exists() or any(Path(folder).glob("model-*.safetensors"))
+    return Path(folder, MANIFEST).exists()
 
 
 def _saveable_recipe(method: str) -> Any:

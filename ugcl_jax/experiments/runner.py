@@ -67,6 +67,12 @@ def prepare(config: Config) -> Experiment:
         (seed, fold): make_stream(dataset, config.stream, seed, fold or 0)
         for seed, fold in product(config.seeds, folds)
     }
+    first = next(iter(streams.values()))
+    if len(first.protocol()["tasks_without_test_items"]) == len(first):
+        raise InputError(
+            f"{dataset.name} gives no {config.stream.score_on} item to score; mark some in the "
+            "split column, or give a class at least three items"
+        )
     learners = {}
     for method in config.methods:
         learner = recipes[method.name](config.settings(method, dataset.scenario))

@@ -23,6 +23,8 @@ from ugcl_jax.version import __version__
 
 FORMAT = 1
 LOCK = ".lock"
+DIGITS = 16
+"""So many digits of their checksum name the arrays."""
 
 
 @contextmanager
@@ -50,18 +52,19 @@ def locked(folder: Path) -> Iterator[None]:
 
 def write_file(path: Path, content: bytes) -> None:
     """Replace the file at `path` in one step, or else leave it as it was."""
-    partial = path.with_name(f".{path.name}.partial")
     try:
-        try:
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        if path.exists() and not path.is_file():  # A device or a pipe must not be replaced.
+            path.write_bytes(content)
+        else:
+            _replace(path.resolve(), content)
     except OSError as error:
         raise _unwritable(path, error) from None
+
+
+def arrays_files(path: Path) -> set[Path]:
+    """The files of arrays, whole or not, that saves to `path` have left, and nobody else's."""
+    name = f"{path.stem}-{'[0-9a-f]' * DIGITS}.safetensors"
+    return {*path.parent.glob(name), *path.parent.glob(f".{name}.partial")}
 
 
 def json_bytes(value: Any) -> bytes:
@@ -87,9 +90,8 @@ def save(path: Path, about: dict[str, Any], content: Any) -> None:
         if is_new:
             file.unlink()
         raise
-    for pattern in (f"{path.stem}-*.safetensors", f".{path.stem}-*.safetensors.partial"):
-        for old in set(path.parent.glob(pattern)) - {file}:
-            old.unlink(missing_ok=True)
+    for old in arrays_files(path) - {file}:
+        old.unlink(missing_ok=True)
 
 
 def load(path: Path) -> tuple[dict[str, Any], Any]:
@@ -109,6 +111,18 @@ def load(path: Path) -> tuple[dict[str, Any], Any]:
     if hashlib.sha256(packed).hexdigest() != manifest["arrays"]:
         raise _damaged(path, f"{file.name} is cut short or changed")
     return manifest["about"], decode(manifest["content"], safetensors.numpy.load(packed))
+
+
+def _replace(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _manifest(path: Path) -> dict[str, Any]:
@@ -135,7 +149,7 @@ def _checksum(manifest: dict[str, Any]) -> str:
 
 
 def _arrays_file(path: Path, digest: str) -> Path:
-    return path.with_name(f"{path.stem}-{digest[:16]}.safetensors")
+    return path.with_name(f"{path.stem}-{digest[:DIGITS]}.safetensors")
 
 
 def _damaged(path: Path, cause: str) -> InputError:
@@ -144,5 +158,5 @@ def _damaged(path: Path, cause: str) -> InputError:
 
 def _unwritable(path: Path, error: OSError) -> InputError:
     return InputError(
-        f"{path} cannot be written ({error.strerror}); free space or choose another place"
+        f"{path} cannot be written ({error.strerror}); mend that, or choose another place"
     )

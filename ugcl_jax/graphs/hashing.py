@@ -8,6 +8,7 @@ from scipy import sparse
 from ugcl_jax.graphs.collection import Features, GraphSet, Items, csr, offsets_of
 
 REFINEMENT_ROUNDS = 24
+SHAPE_ROUNDS = 8
 
 
 def mix(values: np.ndarray) -> np.ndarray:
@@ -39,6 +40,14 @@ def graph_hashes(graphs: GraphSet) -> np.ndarray:
     places = mix(np.arange(graphs.node_count) - np.repeat(graphs.offsets[:-1], graphs.sizes))
     nodes = mix(mix(row_hashes(graphs.features) + places) + _hashed_edges(graphs) @ places)
     return mix(_run_sums(nodes, graphs.offsets))
+
+
+def shape_hashes(graphs: GraphSet) -> np.ndarray:
+    """(G,) like `graph_hashes`, but the same in any node order: a sum of 1-WL colours."""
+    edges, colours = _hashed_edges(graphs), mix(row_hashes(graphs.features))
+    for _ in range(SHAPE_ROUNDS):
+        colours = mix(colours + mix(edges @ colours))
+    return mix(_run_sums(colours, graphs.offsets))
 
 
 def item_hashes(items: Items) -> np.ndarray:

@@ -1,15 +1,18 @@
 """Chooses a readout's shrinkage and temperature without old data.
 
 Every example enters the moments. A bounded sample of their vectors is kept by content hash, so
-it does not depend on the order of lessons. Each is scored by the readout solved without it.
+it does not depend on the order of lessons. Each is scored by the readout solved without it
+and its copies.
 """
 
 from collections.abc import Callable
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from ugcl_jax.graphs.collection import csr, offsets_of
 from ugcl_jax.models.readouts import Solver
 
 SAMPLE_SIZE = 2048
@@ -34,36 +37,47 @@ class Search(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """(M, D) float32 vectors with (M,) class numbers and content hashes."""
+    """(M, D) vectors with their (M,) class numbers, numbers of copies and content hashes."""
 
     vectors: np.ndarray
     labels: np.ndarray
+    copies: np.ndarray
     hashes: np.ndarray
 
 
-def lowest_hashes(labels: np.ndarray, hashes: np.ndarray, classes: int) -> np.ndarray:
-    """The positions of the items that a sample keeps: in each class, those of lowest hash."""
+def sample_of(parts: list[Sample], classes: int) -> Sample:
+    """In each class, the distinct examples of lowest hash, each as the mean of its copies."""
+    labels, copies, hashes = (
+        np.concatenate(column) for column in list(zip(*parts, strict=True))[1:]
+    )
     order = np.lexsort((hashes, labels))
-    ranks = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
-    return order[ranks < max(SAMPLE_SIZE // classes, LEAST_PER_CLASS)]
-
-
-def merge_samples(samples: list[Sample], classes: int) -> Sample:
-    """The sample of all the items that `samples` were drawn from."""
-    vectors, labels, hashes = map(np.concatenate, zip(*samples, strict=True))
-    kept = lowest_hashes(labels, hashes, classes)
-    return Sample(vectors[kept], labels[kept], hashes[kept])
+    labels, copies, hashes = labels[order], copies[order], hashes[order]
+    is_first = np.r_[True, (labels[1:] != labels[:-1]) | (hashes[1:] != hashes[:-1])]
+    groups = np.cumsum(is_first)
+    ranks = groups - groups[np.searchsorted(labels, labels)]
+    kept = ranks < max(SAMPLE_SIZE // classes, LEAST_PER_CLASS)
+    starts = np.flatnonzero(is_first[kept])
+    totals = np.add.reduceat(copies[kept], starts)
+    shares = copies[kept] / np.repeat(totals, np.diff(np.r_[starts, kept.sum()]))
+    means = csr(shares, order[kept], np.r_[starts, kept.sum()], len(order)).astype(
+        parts[0].vectors.dtype
+    )
+    spans = pairwise(offsets_of([len(part.labels) for part in parts]))
+    vectors = sum(
+        means[:, slice(*span)] @ part.vectors for span, part in zip(spans, parts, strict=True)
+    )
+    return Sample(np.asarray(vectors), labels[kept][starts], totals, hashes[kept][starts])
 
 
 def choose_for_classes(
-    solver: Solver, labels: np.ndarray, priors: np.ndarray, search: Search
+    solver: Solver, labels: np.ndarray, search: Search
 ) -> tuple[float, float]:
     """The shrinkage and inverse temperature b of least leave-one-out Brier score.
 
-    Probabilities are softmax(b * output + log prior), and each class counts by its prior. The
+    Probabilities are softmax(b * output), and all classes count equally. The
     Brier score is bounded, so a few outlying graphs cannot decide.
     """
-    weights = (priors / np.maximum(np.bincount(labels, minlength=len(priors)), 1))[labels]
+    weights = 1 / np.bincount(labels)[labels]
 
     @cache
     def loss_and_scale(shrinkage: float) -> tuple[float, float]:
@@ -72,7 +86,7 @@ def choose_for_classes(
         outputs = np.take_along_axis(outputs.T, rivals, axis=0)
         outputs -= outputs[0]
         scales = SHARPNESSES / (np.median(-outputs[1]) or 1.0)
-        chances = priors[rivals] * np.exp(np.maximum(scales[:, None, None] * outputs, -50))
+        chances = np.exp(np.maximum(scales[:, None, None] * outputs, -50))
         chances /= chances.sum(axis=1, keepdims=True)
         briers = 1 + (chances * (chances - 2 * (rivals == labels))).sum(axis=1)
         losses = briers @ weights / weights.sum()

@@ -4,7 +4,7 @@ The moments add up, so after any stream the readout is the one that all the data
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -46,13 +46,11 @@ class Readout(NamedTuple):
         solver: `readouts.discriminant` or `readouts.ridge_classifier`.
         standardise: shrink each column in proportion to its variance so far, for an encoder
             whose columns differ in scale.
-        priors: favour frequent classes, as F1 against a large background needs.
         search: where an automatic shrinkage may lie.
     """
 
-    solver: Callable[[Moments, np.ndarray, np.ndarray], readouts.Solver] = readouts.discriminant
+    solver: Callable[[Moments, readouts.Probes], readouts.Solver] = readouts.discriminant
     standardise: bool = False
-    priors: bool = False
     search: Search = Search()
 
 
@@ -78,19 +76,17 @@ def closed_form(settings: Settings, encoder: Encoder, readout: Readout) -> Learn
                 "encoder": encoder.fit(key_for(state, Purpose.WEIGHTS), graphs),
             }
         vectors, status, hashes = embedded(model, task)
-
-        def features(rows: np.ndarray) -> np.ndarray:
-            return vectors[rows] if targets is None else np.c_[vectors[rows], targets[rows]]
+        vectors = vectors if targets is None else np.c_[vectors, targets]
 
         moments = Moments(**state.extras["moments"]) if state.extras else None
-        for rows in _chunks(len(task)):
-            added = moments_of(features(rows), labels[rows], count)
+        for start in range(0, len(task), CHUNK):
+            rows = slice(start, start + CHUNK)
+            added = moments_of(vectors[rows], labels[rows], count)
             moments = added if moments is None else merge(moments, added)
         assert moments is not None
-        rows = calibration.lowest_hashes(labels, hashes, count)
-        samples = [Sample(**state.extras["sample"])] if state.extras else []
-        samples.append(Sample(features(rows), labels[rows], hashes[rows]))
-        sample = calibration.merge_samples(samples, count)
+        earlier = [Sample(**state.extras["sample"])] if state.extras else []
+        lesson = Sample(vectors, labels, np.ones(len(task)), hashes)
+        sample = calibration.sample_of([*earlier, lesson], count)
 
         weights, info = _solve(settings, readout, moments, sample)
         extras = {"moments": moments._asdict(), "sample": sample._asdict()}
@@ -112,28 +108,26 @@ def closed_form(settings: Settings, encoder: Encoder, readout: Readout) -> Learn
 def _solve(
     settings: Settings, readout: Readout, moments: Moments, sample: Sample
 ) -> tuple[Params, Info]:
-    """The readout's float32 weights, with temperature and priors folded in."""
+    """The readout's float32 weights, with the temperature folded in."""
     centre, factors = moments.centre, np.ones(len(moments.centre))
-    usable = moments.counts[sample.labels] > 1
-    probes, labels = sample.vectors[usable], sample.labels[usable]
+    usable = moments.counts[sample.labels] > sample.copies
+    probes = readouts.Probes._make(column[usable] for column in sample[:3])
     if readout.standardise:
         factors = moments.inverse_deviations()
         factors[-1] = 1 if settings.regression else factors[-1]
-        moments, probes = moments.scaled(factors), probes * factors
+        moments, probes = moments.scaled(factors), probes._replace(vectors=probes.vectors * factors)
     fixed = None if settings.shrinkage == "auto" else float(settings.shrinkage)
     search = Search(fixed, fixed) if fixed else Search() if settings.regression else readout.search
     shrinkage, scale = float(np.clip(calibration.DEFAULT_SHRINKAGE, *search)), 1.0
-    enough = len(probes) >= calibration.LEAST_PROBES
-    priors = moments.counts if readout.priors else np.ones(len(moments.counts))
-    priors = priors / priors.sum()
+    enough = usable.sum() >= calibration.LEAST_PROBES
     if settings.regression:
         solver = readouts.ridge_regressor(moments, probes)
         if enough:
-            shrinkage = calibration.choose_for_targets(solver, probes[:, -1], search)
+            shrinkage = calibration.choose_for_targets(solver, probes.vectors[:, -1], search)
     else:
-        solver = readout.solver(moments, probes, labels)
-        if enough := enough and len(priors) > 1:
-            shrinkage, scale = calibration.choose_for_classes(solver, labels, priors, search)
+        solver = readout.solver(moments, probes)
+        if enough := enough and len(moments.counts) > 1:
+            shrinkage, scale = calibration.choose_for_classes(solver, probes.labels, search)
         elif readout.solver is readouts.discriminant:
             # Squared distances grow with the width, and would make every answer look certain.
             scale = 1 / moments.means.shape[1]
@@ -141,7 +135,7 @@ def _solve(
     weights = {
         "centre": centre[: len(kernel)],
         "kernel": scale * kernel * factors[: len(kernel), None],
-        "bias": scale * bias + np.log(priors),
+        "bias": scale * bias,
     }
     origin = "set" if fixed else "chosen" if enough else "default"
     info = {"shrinkage": shrinkage, "shrinkage_is": origin, "temperature": 1 / scale}
@@ -174,7 +168,3 @@ def _targets(task: Items) -> np.ndarray:
     if not len(targets) or not np.isfinite(targets).all():
         raise InputError("regression needs at least one item, and a finite number as each label")
     return targets
-
-
-def _chunks(count: int) -> Iterator[np.ndarray]:
-    return (np.arange(start, min(start + CHUNK, count)) for start in range(0, count, CHUNK))

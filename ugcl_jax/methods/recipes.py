@@ -68,7 +68,7 @@ def analytic(settings: Settings) -> Learner:
     if settings.scenario == "nodes":
         # Nodes drift as their graph grows, which leaving one out cannot show; shrinkage guards it.
         return closed_form(settings, DiffusionFeatures(**width), Readout(search=Search(least=0.3)))
-    return closed_form(settings, NeighbourFeatures(**width), Readout(priors=True))
+    return closed_form(settings, NeighbourFeatures(**width), Readout())
 
 
 def reservoir_encoder(settings: Settings) -> ReservoirEncoder:

@@ -85,9 +85,9 @@ class Settings(BaseModel):
     graph_radius: Literal["shared", "own"] = "shared"
     pooling: Literal["sum", "mean", "max"] = "sum"
     tolerance: PositiveFloat = 1e-4
-    max_steps: PositiveInt = 100
+    max_steps: Annotated[int, Field(gt=0, le=1_000_000)] = 100
     random_features: PositiveInt | None = None
-    shrinkage: PositiveFloat | Literal["auto"] = "auto"
+    shrinkage: Annotated[float, Field(ge=1e-15, le=1e15)] | Literal["auto"] = "auto"
 
     @model_validator(mode="before")
     @classmethod

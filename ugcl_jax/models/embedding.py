@@ -16,18 +16,15 @@ from ugcl_jax.graphs.collection import GraphSet, Items
 from ugcl_jax.graphs.compiling import quick_jit
 from ugcl_jax.graphs.cycles import LARGEST_COUNTED
 from ugcl_jax.graphs.devices import over_shards, place, shard_count, whole
-from ugcl_jax.graphs.hashing import graph_hashes, item_hashes, quotient
+from ugcl_jax.graphs.hashing import graph_hashes, item_hashes, quotient, shape_hashes
 from ugcl_jax.graphs.spectral import radius_bounds
 from ugcl_jax.models.encoders import Encoded, Encoder
 from ugcl_jax.models.network import Params
 
 SLAB_NODES = 65_536
-"""Quotients are built for so many nodes at a time, which a CPU's cache holds."""
+"""Colours are refined for so many nodes at a time, which a CPU's cache holds."""
 
 REMEMBERED_BYTES = 256 * 2**20
-
-# For each encoder with its parameters, the results so far by the hash of the graph.
-_remembered: OrderedDict[tuple[Encoder, bytes], dict[int, Encoded]] = OrderedDict()
 
 
 class Embedded(NamedTuple):
@@ -36,6 +33,10 @@ class Embedded(NamedTuple):
     vectors: np.ndarray
     status: np.ndarray
     hashes: np.ndarray
+
+
+# For each encoder with its parameters, the results so far by the hash of the graph.
+_remembered: OrderedDict[tuple[Encoder, bytes], dict[int, Embedded]] = OrderedDict()
 
 
 def embed(encoder: Encoder, params: Params, items: Items, mesh: Mesh | None = None) -> Embedded:
@@ -52,12 +53,13 @@ def embed(encoder: Encoder, params: Params, items: Items, mesh: Mesh | None = No
     missing = {code: at for at, code in enumerate(hashes.tolist()) if code not in table}
     if missing:
         graphs = items.graphs.take(np.array(list(missing.values())))
-        rows = map(Encoded, *encode(encoder, params, graphs, mesh))
+        shapes = np.concatenate([shape_hashes(slab) for slab in _slabs(graphs)])
+        rows = map(Embedded, *encode(encoder, params, graphs, mesh), shapes)
         table.update(zip(missing, rows, strict=True))
-    vectors, status = zip(*(table[code] for code in hashes[items.index].tolist()), strict=True)
+    columns = zip(*(table[code] for code in hashes[items.index].tolist()), strict=True)
     while sum(map(_size, _remembered.values())) > REMEMBERED_BYTES:
         _remembered.popitem(last=False)
-    return Embedded(np.stack(vectors), np.array(status), hashes[items.index])
+    return Embedded._make(map(np.array, columns))
 
 
 def forget_embeddings() -> None:
@@ -98,10 +100,14 @@ def _merged(graphs: GraphSet) -> tuple[GraphSet, np.ndarray]:
 
     Merging would change the cycles, so graphs in which those are counted stay as they are.
     """
-    slabs = fill(graphs.sizes[:, None], np.array([SLAB_NODES]), min(len(graphs), 4096))
-    parts = [quotient(graphs.take(slab[slab >= 0]), LARGEST_COUNTED) for slab in slabs]
+    parts = [quotient(slab, LARGEST_COUNTED) for slab in _slabs(graphs)]
     counts = np.concatenate([np.bincount(part.classes) for part in parts]).astype(np.float32)
     return GraphSet.concatenate([part.graphs for part in parts]), counts
+
+
+def _slabs(graphs: GraphSet) -> Iterator[GraphSet]:
+    for slab in fill(graphs.sizes[:, None], np.array([SLAB_NODES]), min(len(graphs), 4096)):
+        yield graphs.take(slab[slab >= 0])
 
 
 def _encoded_batches(
@@ -146,7 +152,7 @@ def _apply(encoder: Encoder, mesh: Mesh | None, params: Params, shards: Any) -> 
     return whole(over_shards(on_shard, mesh, params, shards), mesh)
 
 
-def _table(encoder: Encoder, params: Params) -> dict[int, Encoded]:
+def _table(encoder: Encoder, params: Params) -> dict[int, Embedded]:
     digest = hashlib.blake2b()
     for leaf in jax.tree.leaves(params):
         digest.update(np.asarray(leaf).tobytes())
@@ -155,5 +161,5 @@ def _table(encoder: Encoder, params: Params) -> dict[int, Encoded]:
     return _remembered[key]
 
 
-def _size(table: dict[int, Encoded]) -> int:
+def _size(table: dict[int, Embedded]) -> int:
     return len(table) * next(iter(table.values())).vectors.nbytes if table else 0

@@ -14,6 +14,17 @@ from scipy import linalg
 from ugcl_jax.models.moments import Moments
 
 
+class Probes(NamedTuple):
+    """(K, D) vectors that the moments hold, their (K,) class numbers, and (K,) their copies there.
+
+    All copies of a probe are left out together, and its class must have something besides them.
+    """
+
+    vectors: np.ndarray
+    labels: np.ndarray
+    copies: np.ndarray
+
+
 class Solver(NamedTuple):
     """A readout, for any shrinkage.
 
@@ -28,18 +39,14 @@ class Solver(NamedTuple):
     held_out: Callable[[float], np.ndarray]
 
 
-def discriminant(moments: Moments, probes: np.ndarray, labels: np.ndarray) -> Solver:
-    """LDA without priors: x' P mu_c - mu_c' P mu_c / 2, where P inverts the shrunk covariance.
-
-    `probes` (K, D) and their (K,) `labels` are vectors that the moments hold, from classes of at
-    least two.
-    """
-    total = moments.counts.sum()
+def discriminant(moments: Moments, probes: Probes) -> Solver:
+    """LDA without priors: x' P mu_c - mu_c' P mu_c / 2, with P the shrunk precision."""
+    total, labels, copies = moments.counts.sum(), probes.labels, probes.copies[:, None]
     inverse, basis = _spectrum(moments.scatter, moments.means.var(axis=0).mean())
     means = (moments.means - moments.centre) @ basis
-    gaps = (probes - moments.means[labels]) @ basis
+    gaps = (probes.vectors - moments.means[labels]) @ basis
     squares, own = np.square(gaps), (np.arange(len(labels)), labels)
-    growth = (moments.counts[labels] / (moments.counts[labels] - 1))[:, None]
+    growth = 1 / (1 - copies / moments.counts[labels, None])
 
     def weights(shrinkage: float) -> tuple[np.ndarray, np.ndarray]:
         directions = total * means * inverse(shrinkage)
@@ -54,13 +61,13 @@ def discriminant(moments: Moments, probes: np.ndarray, labels: np.ndarray) -> So
         cross = leverage + towards[own][:, None] - towards
         distances = 2 * cross - leverage + between[labels]
         cross[own], distances[own] = (growth * leverage)[:, 0], (growth**2 * leverage)[:, 0]
-        distances += growth * cross**2 / np.maximum(1 - growth * leverage, 1e-12)
-        return -(total - 1) * distances / 2
+        distances += copies * growth * cross**2 / np.maximum(1 - copies * growth * leverage, 1e-12)
+        return -(total - copies) * distances / 2
 
     return Solver(weights, held_out)
 
 
-def ridge_classifier(moments: Moments, probes: np.ndarray, labels: np.ndarray) -> Solver:
+def ridge_classifier(moments: Moments, probes: Probes) -> Solver:
     """Ridge regression on one-hot targets, with an unpenalised bias."""
     offsets = moments.means - moments.centre
     cross = offsets.T * moments.counts
@@ -70,17 +77,19 @@ def ridge_classifier(moments: Moments, probes: np.ndarray, labels: np.ndarray) -
         cross,
         moments.counts / total,
         total,
-        probes - moments.centre,
-        labels[:, None] == np.arange(len(moments.counts)),
+        probes._replace(vectors=probes.vectors - moments.centre),
+        probes.labels[:, None] == np.arange(len(moments.counts)),
     )
 
 
-def ridge_regressor(moments: Moments, probes: np.ndarray) -> Solver:
+def ridge_regressor(moments: Moments, probes: Probes) -> Solver:
     """Ridge regression of the last column on the others, from the moments of one class."""
     scatter, centre = moments.scatter, moments.centre
-    inputs = probes[:, :-1] - centre[:-1]
+    inputs = probes._replace(vectors=probes.vectors[:, :-1] - centre[:-1])
     total = moments.counts.sum()
-    return _ridge(scatter[:-1, :-1], scatter[:-1, -1:], centre[-1:], total, inputs, probes[:, -1:])
+    return _ridge(
+        scatter[:-1, :-1], scatter[:-1, -1:], centre[-1:], total, inputs, probes.vectors[:, -1:]
+    )
 
 
 def _ridge(
@@ -88,19 +97,19 @@ def _ridge(
     cross: np.ndarray,
     bias: np.ndarray,
     total: float,
-    probes: np.ndarray,
+    probes: Probes,
     targets: np.ndarray,
 ) -> Solver:
     inverse, basis = _spectrum(scatter, 1.0)
-    cross, probes = basis.T @ cross, probes @ basis
-    squares = np.square(probes)
+    cross, inputs = basis.T @ cross, probes.vectors @ basis
+    squares = np.square(inputs)
 
     def weights(shrinkage: float) -> tuple[np.ndarray, np.ndarray]:
         return basis @ (inverse(shrinkage)[:, None] * cross), bias
 
     def held_out(shrinkage: float) -> np.ndarray:
-        residuals = targets - probes @ (inverse(shrinkage)[:, None] * cross) - bias
-        leverage = 1 / total + squares @ inverse(shrinkage)
+        residuals = targets - inputs @ (inverse(shrinkage)[:, None] * cross) - bias
+        leverage = probes.copies * (1 / total + squares @ inverse(shrinkage))
         return targets - residuals / np.maximum(1 - leverage, 1e-12)[:, None]
 
     return Solver(weights, held_out)
