@@ -17,7 +17,7 @@ from ugcl_jax.graphs.spectral import largest_radius
 from ugcl_jax.methods.contract import Purpose, generator, grown_classes
 from ugcl_jax.methods.memory import update_buffer
 from ugcl_jax.methods.recipes import RECIPES
-from ugcl_jax.models.embedding import embed, forget_embeddings
+from ugcl_jax.models.embedding import encode
 from ugcl_jax.models.encoders import ReservoirEncoder
 from ugcl_jax.models.scaler import fit_scaler, scale_items
 
@@ -50,10 +50,8 @@ def stream_job(name: str, changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def reservoir_embeddings(job: dict[str, Any]) -> np.ndarray:
-    forget_embeddings()
-    graphs, params = job["graphs"], {key: job[key] for key in ("input", "recurrent", "radius")}
-    items = ugcl.Items("graphs", graphs, np.arange(len(graphs)), np.full(len(graphs), ""))
-    return embed(ReservoirEncoder(ugcl.Reservoir()), params, items, mesh_of()).vectors
+    params = {key: job[key] for key in ("input", "recurrent", "radius")}
+    return encode(ReservoirEncoder(ugcl.Reservoir()), params, job["graphs"], mesh_of()).vectors
 
 
 def stream_score(job: dict[str, Any]) -> float | None:

@@ -46,9 +46,7 @@ def chosen_for(vectors, labels):
     solver = discriminant(
         moments_of(vectors, labels, 2), Probes(vectors, labels, np.ones(len(labels)))
     )
-    shrinkage, scale = calibration.choose_for_classes(
-        solver, labels, calibration.Search()
-    )
+    shrinkage, scale = calibration.choose_for_classes(solver, labels, calibration.Search())
     return shrinkage, scale, solver
 
 

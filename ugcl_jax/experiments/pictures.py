@@ -20,7 +20,7 @@ def score_matrices(results: dict[str, Any]) -> bytes:
     methods = results["methods"]
     across = min(len(methods), PANELS_ACROSS)
     down = -(-len(methods) // across)
-    figure = Figure((3.1 * across + 1, 3.2 * down), layout="constrained")
+    figure = Figure((3.1 * across + 1, 3.3 * down), layout="compressed")
     panels = figure.subplots(down, across, squeeze=False).ravel()
     for panel in panels[len(methods) :]:
         panel.set_axis_off()

@@ -69,9 +69,7 @@ def sample_of(parts: list[Sample], classes: int) -> Sample:
     return Sample(np.asarray(vectors), labels[kept][starts], totals, hashes[kept][starts])
 
 
-def choose_for_classes(
-    solver: Solver, labels: np.ndarray, search: Search
-) -> tuple[float, float]:
+def choose_for_classes(solver: Solver, labels: np.ndarray, search: Search) -> tuple[float, float]:
     """The shrinkage and inverse temperature b of least leave-one-out Brier score.
 
     Probabilities are softmax(b * output), and all classes count equally. The

@@ -68,7 +68,8 @@ def analytic(settings: Settings) -> Learner:
     if settings.scenario == "nodes":
         # Nodes drift as their graph grows, which leaving one out cannot show; shrinkage guards it.
         return closed_form(settings, DiffusionFeatures(**width), Readout(search=Search(least=0.3)))
-    return closed_form(settings, NeighbourFeatures(**width), Readout())
+    # Blank boxes taken as background hide some fields, and that noise drives the choice too high.
+    return closed_form(settings, NeighbourFeatures(**width), Readout(search=Search(most=10**-0.5)))
 
 
 def reservoir_encoder(settings: Settings) -> ReservoirEncoder:

@@ -35,9 +35,9 @@ class GraphFeatures:
     """A small reservoir, a wide random layer over each node and its neighbours, and poolings.
 
     The reservoir reads a node's features, degree and short cycles, and averages over neighbours,
-    so it settles on graphs of any size. The wide layer is summed, which can count, and a part of
-    it is also pooled by its maximum, which can detect. The inputs themselves and the graph's size
-    are appended.
+    so it settles on graphs of any size. Parts of the wide layer are pooled by their sum, which can
+    count, by their mean and their sum over the root of the size, which compare unequal graphs, and
+    by their maximum, which can detect. The inputs themselves and the graph's size are appended.
     """
 
     width: int = 640
@@ -86,10 +86,13 @@ class GraphFeatures:
         wide = jnp.tanh(jnp.hstack([states, around]) @ params["wide"] + params["bias"])
 
         plain = jnp.hstack([project(graph.nodes, params["plain"]), structure[:, :-1]])
-        parts = [("sum", wide), ("max", wide[:, : self.width * 3 // 10])]
+        few = self.width * 3 // 10
+        sums, sizes = pooled("sum", graph, wide, plan, counts), jnp.maximum(totals[:, :1], 1)
+        by_size = sums[:, few:], sums[:, :few] / jnp.sqrt(sizes), sums[:, few : 2 * few] / sizes
+        parts = [("max", wide[:, few : 2 * few])]
         parts += [(pooling, plain) for pooling in ("sum", "mean", "max")]
         vectors = [pooled(pooling, graph, values, plan, counts) for pooling, values in parts]
-        return Encoded(jnp.hstack([*vectors, totals, jnp.log1p(totals)]), status)
+        return Encoded(jnp.hstack([*by_size, *vectors, totals, jnp.log1p(totals)]), status)
 
 
 @dataclass(frozen=True)
