@@ -69,7 +69,7 @@ def analytic(settings: Settings) -> Learner:
         # Nodes drift as their graph grows, which leaving one out cannot show; shrinkage guards it.
         return closed_form(settings, DiffusionFeatures(**width), Readout(search=Search(least=0.3)))
     # Blank boxes taken as background hide some fields, and that noise drives the choice too high.
-    return closed_form(settings, NeighbourFeatures(**width), Readout(search=Search(most=10**-0.5)))
+    return closed_form(settings, NeighbourFeatures(**width), Readout(search=Search(most=0.1)))
 
 
 def reservoir_encoder(settings: Settings) -> ReservoirEncoder:
