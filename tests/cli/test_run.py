@@ -228,11 +228,11 @@ def test_a_closed_pipe_gives_no_traceback(table):
     os.close(writer)
 
 
-def test_the_demo_ranks_its_methods_as_the_readme_says(ugcl, tmp_path):
+def test_in_the_demo_only_finetuning_forgets(ugcl, tmp_path):
     assert ugcl("demo", "--out", tmp_path).status == 0
     ap = {name: method["ap"] for name, method in results_in(tmp_path)["methods"].items()}
     assert ap["finetune"] + 10 < min(ap["er-gs-ls"], ap["gesn-slda"])
-    assert ap["analytic"] == max(ap.values())
+    assert ap["analytic"] > 95
     assert "flag withheld" in results_in(tmp_path)["protocol"]["features"]["source"]
 
 

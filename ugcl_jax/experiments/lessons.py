@@ -113,8 +113,8 @@ def warn_if_out_of_range(dataset: Dataset, scaler: Params | None) -> None:
     share = 0.0 if scaler is None else outlying_share(scaler, dataset.items())
     if share > OUTLYING_SHARE:
         _warn(
-            f"{dataset.name}: {share:.0%} of the nodes have features far outside the range of the first "
-            "lesson, which fixed the encoder; check their units, or teach a new model"
+            f"{dataset.name}: {share:.0%} of the nodes have features far outside the range of "
+            "the first lesson, which fixed the encoder; check their units, or teach anew"
         )
 
 
