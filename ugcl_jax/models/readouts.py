@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
 
 from ugcl_jax.models.moments import Moments
 
@@ -122,7 +121,8 @@ def _spectrum(
 
     Where each class is a single point the scatter is zero, and `fallback` stands in for its size.
     """
-    values, basis = linalg.eigh(scatter, driver="evd", check_finite=False)
+    # SciPy's routine has a thread pool of its own, which would compete with NumPy's.
+    values, basis = np.linalg.eigh(scatter)
     values = np.maximum(values, 0)
     size = max(values.mean(), 1e-9 * fallback) if values.any() else fallback or 1.0
     return lambda shrinkage: 1 / (values + shrinkage * size), basis
