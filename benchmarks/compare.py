@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 from processes import in_fresh_process, peak_gib, print_header, print_row
 
-from ugcl_jax.experiments import metrics
+from ugcl_jax import metrics
 
 STREAMS: dict[str, dict[str, Any]] = {"aromaticity": {}, "cord": {}, "coauthor-cs": {"width": 256}}
 JOBS = "reservoir", *STREAMS

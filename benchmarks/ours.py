@@ -15,10 +15,10 @@ from ugcl_jax.experiments.config import read_config
 from ugcl_jax.graphs.devices import mesh_of
 from ugcl_jax.graphs.spectral import largest_radius
 from ugcl_jax.methods.contract import Purpose, generator, grown_classes
-from ugcl_jax.methods.memory import update_buffer
+from ugcl_jax.methods.memory.buffer import update_buffer
 from ugcl_jax.methods.recipes import RECIPES
-from ugcl_jax.models.embedding import encode
-from ugcl_jax.models.encoders import ReservoirEncoder
+from ugcl_jax.models.encoders.embedding import encode
+from ugcl_jax.models.encoders.reservoir_encoder import ReservoirEncoder
 from ugcl_jax.models.scaler import fit_scaler, scale_items
 
 CONFIGS = Path(__file__).parents[1] / "configs"

@@ -111,7 +111,7 @@ def easy_dataset(scenario, classes=CLASSES, each=20, seed=0):
 
 def assert_same(first, second):
     """Two states, or other trees that can be saved, are equal to the bit."""
-    from ugcl_jax.experiments.encoding import encode
+    from ugcl_jax.storage.encoding import encode
 
     arrays = {}, {}
     assert encode(first, arrays[0]) == encode(second, arrays[1])

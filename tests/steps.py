@@ -8,12 +8,12 @@ from generated import QUICK, easy_dataset
 
 import ugcl_jax as ugcl
 from ugcl_jax.graphs.devices import mesh_of, place, whole
-from ugcl_jax.methods import terms
-from ugcl_jax.methods.gem import gem
-from ugcl_jax.methods.memory import update_buffer
-from ugcl_jax.methods.penalties import twp
-from ugcl_jax.methods.sources import Setup, Stage, task_sources
-from ugcl_jax.methods.step import Layout, Step, step_gradient
+from ugcl_jax.methods.gradient import terms
+from ugcl_jax.methods.gradient.branches import Setup, Stage, task_sources
+from ugcl_jax.methods.gradient.gem import gem
+from ugcl_jax.methods.gradient.penalties import twp
+from ugcl_jax.methods.gradient.step import Layout, Step, step_gradient
+from ugcl_jax.methods.memory.buffer import update_buffer
 
 TERMS = (
     terms.classification("replay", 0.0, "stored"),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ugcl_jax import Model
-from ugcl_jax.experiments import storage
+from ugcl_jax.storage import files as storage
 
 SAVED = Path(__file__).parent / "saved"
 MODELS = sorted(path.parent for path in SAVED.glob("format-*/models/*/model.json"))

@@ -10,7 +10,7 @@ import pytest
 from generated import molecule_rows, start_ugcl, write_csv
 
 from ugcl_jax.cli import backend
-from ugcl_jax.experiments import run_folder
+from ugcl_jax.experiments.run import folder as run_folder
 
 FAST = ["--set", "epochs=2", "--set", "width=8", "--set", "units=16", "--set", "random_features=20"]
 CONFIGS = Path(__file__).parents[2] / "configs"

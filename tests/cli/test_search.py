@@ -9,9 +9,10 @@ from generated import write_network
 
 from ugcl_jax import InputError, Learner, State, TrainingError
 from ugcl_jax.cli import searching
-from ugcl_jax.experiments import runner, samplers
-from ugcl_jax.experiments.search import prepare_search
-from ugcl_jax.experiments.search_config import Range, read_search
+from ugcl_jax.experiments.run import runner
+from ugcl_jax.experiments.search import samplers
+from ugcl_jax.experiments.search.config import Range, read_search
+from ugcl_jax.experiments.search.trials import prepare_search
 from ugcl_jax.methods.recipes import RECIPES
 
 DATA = '[data]\nsource = "net"\n'

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
+from ugcl_jax.data.formats.user_tables import read_user_tables
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.data.user_tables import read_user_tables
 from ugcl_jax.errors import InputError, UgclWarning
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from data_files import workbook
 
+from ugcl_jax.data.formats.user_tables import read_user_tables
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.data.user_tables import read_user_tables
 from ugcl_jax.errors import InputError, UgclWarning
 
 pytestmark = pytest.mark.filterwarnings("error")

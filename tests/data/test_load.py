@@ -12,7 +12,7 @@ from ugcl_jax.data import download
 from ugcl_jax.data.catalogue import CATALOGUE, Entry
 from ugcl_jax.data.load import load
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.data.streams import StreamOptions, make_stream
+from ugcl_jax.data.streams.stream import StreamOptions, make_stream
 from ugcl_jax.errors import InputError, UgclWarning
 
 FOUR_GRAPHS = {**TU, "T_graph_labels.txt": "1\n2\n1\n2\n"}
@@ -137,7 +137,7 @@ def test_protocols_hold_stream_settings_only():
 
 def test_heavy_libraries_load_only_when_needed():
     code = (
-        "import sys, ugcl_jax.data.load, ugcl_jax.data.convert;"
+        "import sys, ugcl_jax.data.load, ugcl_jax.data.formats.convert;"
         "print(*{'jax', 'jraph', 'networkx', 'pandas', 'pooch', 'rdkit', 'torch'} & {*sys.modules})"
     )
     assert not subprocess.check_output([sys.executable, "-c", code]).strip()

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from rdkit import Chem, RDConfig
 
-from ugcl_jax.data.atoms import AROMATIC_COLUMN
-from ugcl_jax.data.molecules import from_smiles, nci_demo
+from ugcl_jax.data.features.atoms import AROMATIC_COLUMN
+from ugcl_jax.data.formats.molecules import from_smiles, nci_demo
+from ugcl_jax.data.formats.user_tables import read_user_tables
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.data.user_tables import read_user_tables
 from ugcl_jax.errors import InputError, UgclWarning
 
 pytestmark = pytest.mark.filterwarnings("error")

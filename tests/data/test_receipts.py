@@ -5,8 +5,8 @@ from data_files import assert_result_or_error, one_member_damaged, quick_fuzz, s
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ugcl_jax.data.formats.receipts import sroie_label
 from ugcl_jax.data.load import load
-from ugcl_jax.data.receipts import sroie_label
 from ugcl_jax.errors import InputError
 
 

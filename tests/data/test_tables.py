@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from data_files import workbook
 
-from ugcl_jax.data.columns import make_features, plan_features
-from ugcl_jax.data.headers import SPELLINGS, has_roles
-from ugcl_jax.data.numerals import numbers
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.data.table_files import Layout, parse_table
+from ugcl_jax.data.tables.columns import make_features, plan_features
+from ugcl_jax.data.tables.finding import TableLayout, parse_table
+from ugcl_jax.data.tables.headers import SPELLINGS, has_roles
+from ugcl_jax.data.tables.numerals import numbers
 from ugcl_jax.errors import InputError, UgclWarning
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -20,7 +20,7 @@ CLEAN = "id,size,label\n007,1.5,café noir\nb,1200.25,NA\nc,-3,3\n"
 
 def read(content, **options):
     content = content.encode() if isinstance(content, str) else content
-    layout = Layout("an id", lambda cells: has_roles(cells, "node"))
+    layout = TableLayout("an id", lambda cells: has_roles(cells, "node"))
     return parse_table("t.csv", content, ReadOptions(**options), layout)
 
 

@@ -6,8 +6,8 @@ import tomli_w
 
 from ugcl_jax import InputError
 from ugcl_jax.experiments.config import TABLES, parse_changes, read_config
-from ugcl_jax.experiments.plugins import find_recipe
-from ugcl_jax.experiments.search_config import read_search
+from ugcl_jax.experiments.search.config import read_search
+from ugcl_jax.plugins import find_recipe
 
 ROOT = Path(__file__).parents[2]
 SOURCE = '[data]\nsource = "enzymes"\n'

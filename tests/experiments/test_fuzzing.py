@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ugcl_jax import InputError, Model
-from ugcl_jax.experiments import storage
 from ugcl_jax.experiments.config import TABLES, parse_changes, read_config
-from ugcl_jax.experiments.search_config import read_search
+from ugcl_jax.experiments.search.config import read_search
+from ugcl_jax.storage import files as storage
 
 SAVED = Path(__file__).parents[1] / "saved" / "format-1" / "models" / "network_er"
 CONFIG = """methods = ["er", { name = "ewc", label = "e", search = { penalty = [1, 10] } }]

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from sklearn import metrics as reference
 
-from ugcl_jax.experiments import metrics
-from ugcl_jax.experiments.evaluation import class_scores, target_scores
+from ugcl_jax import metrics
+from ugcl_jax.estimator.evaluation import class_scores, target_scores
 
 NAMES = np.array(["a", "b", "c", "other"], object)
 TRUTH, ANSWERS = NAMES[np.random.default_rng(0).choice(4, (2, 200), p=[0.1, 0.2, 0.3, 0.4])]

@@ -15,10 +15,10 @@ from generated import molecule_rows, write_csv
 from markdown_it import MarkdownIt
 
 from ugcl_jax.errors import UgclWarning
-from ugcl_jax.experiments import pictures
 from ugcl_jax.experiments.config import read_config
 from ugcl_jax.experiments.report import charts, read_comparisons
-from ugcl_jax.experiments.runner import prepare, run_experiment
+from ugcl_jax.experiments.run import pictures
+from ugcl_jax.experiments.run.runner import prepare, run_experiment
 
 # A learner that needs no compilation: it knows which classes there are, and favours the latest.
 LATEST = """

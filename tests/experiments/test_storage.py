@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from ugcl_jax import InputError, State
-from ugcl_jax.experiments import storage
+from ugcl_jax.storage import files as storage
 
 OLD, NEW = {"values": np.arange(5.0)}, {"values": np.arange(9.0)}
 
@@ -60,7 +60,7 @@ def test_a_full_disk_leaves_the_old_model(path, monkeypatch, failing_write):
 
 KILLED_SAVE = """
 import os, sys, pathlib, numpy
-from ugcl_jax.experiments import storage
+from ugcl_jax.storage import files as storage
 path, fatal, replace, done = pathlib.Path(sys.argv[1]), int(sys.argv[2]), pathlib.Path.replace, []
 def dying(source, target):
     done.append(replace(source, target))

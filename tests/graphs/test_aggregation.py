@@ -12,9 +12,9 @@ import ugcl_jax as ugcl
 from ugcl_jax.graphs.batching import batches
 from ugcl_jax.graphs.collection import GraphSet
 from ugcl_jax.graphs.cycles import LARGEST_COUNTED, cycle_counts
-from ugcl_jax.graphs.feeds import Schedule, item_feed
 from ugcl_jax.graphs.padded import project
 from ugcl_jax.graphs.spectral import largest_radius, radius_bounds
+from ugcl_jax.graphs.units.feeds import Schedule, item_feed
 
 SIZES = [5, 0, 1, 9, 3]
 

@@ -5,11 +5,11 @@ from generated import graph_of, random_graphs, renumbered, ring, star
 from scipy import sparse
 
 from ugcl_jax import to_graphs_tuple
-from ugcl_jax.graphs import feeds
 from ugcl_jax.graphs.batching import batches, bucket
 from ugcl_jax.graphs.collection import GraphSet
 from ugcl_jax.graphs.hashing import graph_hashes, quotient, row_hashes
 from ugcl_jax.graphs.sampling import in_degrees, neighbourhoods, receptive_field
+from ugcl_jax.graphs.units import feeds
 
 
 def test_repeated_edges_count_once_and_directions_are_kept_if_asked():

@@ -4,10 +4,10 @@ from generated import CLASSES, QUICK, SCENARIOS, easy_dataset, random_graphs, re
 
 import ugcl_jax as ugcl
 from ugcl_jax.graphs.collection import GraphSet
-from ugcl_jax.methods import calibration
+from ugcl_jax.methods.closed_form import calibration
 from ugcl_jax.methods.contract import state_bytes
-from ugcl_jax.models.moments import moments_of
-from ugcl_jax.models.readouts import Probes, discriminant
+from ugcl_jax.models.readouts.leave_one_out import Probes, discriminant
+from ugcl_jax.models.readouts.moments import moments_of
 
 
 @pytest.mark.parametrize("method", ["analytic", "gesn-slda", "gesn-ridge"])

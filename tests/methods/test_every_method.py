@@ -11,10 +11,10 @@ import pytest
 from generated import CLASSES, QUICK, SCENARIOS, assert_same, easy_dataset
 
 import ugcl_jax as ugcl
-from ugcl_jax.experiments import storage
-from ugcl_jax.experiments.loop import Run, run_tasks
+from ugcl_jax.experiments.run.loop import Run, run_tasks
 from ugcl_jax.methods.recipes import RECIPES
-from ugcl_jax.models.embedding import forget_embeddings
+from ugcl_jax.models.encoders.embedding import forget_embeddings
+from ugcl_jax.storage import files as storage
 
 MAY_FORGET = (
     *("feature-extraction", "majority", "ewc", "mas", "twp", "lwf", "dk"),

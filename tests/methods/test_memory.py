@@ -7,7 +7,7 @@ from generated import easy_dataset, graph_of
 
 from ugcl_jax import Items, Settings
 from ugcl_jax.graphs.collection import GraphSet
-from ugcl_jax.methods.memory import keep_everything, update_buffer
+from ugcl_jax.methods.memory.buffer import keep_everything, update_buffer
 
 
 def points(values, labels):

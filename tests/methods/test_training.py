@@ -9,10 +9,14 @@ from steps import arguments, gradient_and_terms, second_task, transformed
 import ugcl_jax as ugcl
 from ugcl_jax.graphs.batching import batches
 from ugcl_jax.graphs.spectral import spectral_radius
-from ugcl_jax.methods import importance, step, training
-from ugcl_jax.models import inference
-from ugcl_jax.models.encoders import ReservoirEncoder
-from ugcl_jax.models.random_features import DiffusionFeatures, GraphFeatures, NeighbourFeatures
+from ugcl_jax.methods.gradient import importance, step, training
+from ugcl_jax.models.backbones import inference
+from ugcl_jax.models.encoders.random_features import (
+    DiffusionFeatures,
+    GraphFeatures,
+    NeighbourFeatures,
+)
+from ugcl_jax.models.encoders.reservoir_encoder import ReservoirEncoder
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

@@ -7,7 +7,7 @@ from generated import as_jraph, random_graphs, renumbered
 from scipy import sparse
 
 from ugcl_jax import Items, Network, with_classes
-from ugcl_jax.models.inference import infer, layer_by_layer
+from ugcl_jax.models.backbones.inference import infer, layer_by_layer
 from ugcl_jax.models.scaler import fit_scaler, outlying_share, scale_items
 
 LAYERS = "gcn", "gat", "gin"

@@ -5,8 +5,13 @@ import pytest
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import Ridge
 
-from ugcl_jax.models.moments import merge, moments_of
-from ugcl_jax.models.readouts import Probes, discriminant, ridge_classifier, ridge_regressor
+from ugcl_jax.models.readouts.leave_one_out import (
+    Probes,
+    discriminant,
+    ridge_classifier,
+    ridge_regressor,
+)
+from ugcl_jax.models.readouts.moments import merge, moments_of
 
 
 def examples(count=60, width=7):

@@ -6,11 +6,11 @@ from generated import as_jraph, graph_of, random_graphs, renumbered, ring, star
 from ugcl_jax import Items, Reservoir
 from ugcl_jax.graphs.batching import batches
 from ugcl_jax.graphs.collection import GraphSet
-from ugcl_jax.models import embedding
-from ugcl_jax.models.encoders import ReservoirEncoder
-from ugcl_jax.models.hubs import hub_mask, with_hubs
-from ugcl_jax.models.random_features import GraphFeatures
-from ugcl_jax.models.reservoir import Status
+from ugcl_jax.models.encoders import embedding
+from ugcl_jax.models.encoders.hubs import hub_mask, with_hubs
+from ugcl_jax.models.encoders.random_features import GraphFeatures
+from ugcl_jax.models.encoders.reservoir import Status
+from ugcl_jax.models.encoders.reservoir_encoder import ReservoirEncoder
 
 KEY = jax.random.key(0)
 RESERVOIR = Reservoir(units=12)

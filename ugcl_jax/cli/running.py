@@ -16,11 +16,11 @@ from ugcl_jax.cli.reporting import say_ranking
 from ugcl_jax.cli.terminal import note, say, say_pairs
 from ugcl_jax.errors import InputError
 from ugcl_jax.experiments.config import read_config
-from ugcl_jax.experiments.demo import demo_config
 from ugcl_jax.experiments.report.pooling import compare
 from ugcl_jax.experiments.results import CHECKPOINT, REPORT
-from ugcl_jax.experiments.run_folder import TRIALS, new_folder
-from ugcl_jax.experiments.runner import Experiment, prepare, run_experiment
+from ugcl_jax.experiments.run.demo import demo_config
+from ugcl_jax.experiments.run.folder import TRIALS, new_folder
+from ugcl_jax.experiments.run.runner import Experiment, prepare, run_experiment
 from ugcl_jax.experiments.wording import counted, harmless, protocol_lines
 
 MOST_LISTED = 16

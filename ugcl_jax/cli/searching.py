@@ -10,9 +10,10 @@ from ugcl_jax.cli import backend
 from ugcl_jax.cli.running import carry_out, resumable
 from ugcl_jax.cli.terminal import note, say, say_pairs, say_table
 from ugcl_jax.errors import TrainingError
-from ugcl_jax.experiments import storage
-from ugcl_jax.experiments.run_folder import new_folder
-from ugcl_jax.experiments.search import (
+from ugcl_jax.experiments.run.folder import new_folder
+from ugcl_jax.experiments.search.config import SearchConfig, read_search
+from ugcl_jax.experiments.search.folder import BEST_CONFIG, BEST_RUN, TABLE, SearchFolder, Trial
+from ugcl_jax.experiments.search.trials import (
     Search,
     failures,
     final_experiment,
@@ -20,9 +21,8 @@ from ugcl_jax.experiments.search import (
     run_trials,
     winners,
 )
-from ugcl_jax.experiments.search_config import SearchConfig, read_search
-from ugcl_jax.experiments.search_folder import BEST_CONFIG, BEST_RUN, TABLE, SearchFolder, Trial
 from ugcl_jax.experiments.wording import assigned, counted, figure
+from ugcl_jax.storage import files as storage
 
 
 def search(

@@ -15,13 +15,13 @@ from ugcl_jax.data.load import load
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.summary import summarise
 from ugcl_jax.errors import InputError
-from ugcl_jax.experiments import storage
+from ugcl_jax.estimator.model import MANIFEST, Model, is_model
+from ugcl_jax.estimator.predictions import COLUMNS, FIELD_COLUMNS
 from ugcl_jax.experiments.config import check_learner_table
 from ugcl_jax.experiments.csv_text import to_csv
-from ugcl_jax.experiments.living import MANIFEST, Model, is_model
-from ugcl_jax.experiments.predictions import COLUMNS, FIELD_COLUMNS
 from ugcl_jax.experiments.wording import counted, figure
 from ugcl_jax.methods.settings import DEFAULT_METHOD
+from ugcl_jax.storage import files as storage
 from ugcl_jax.validation import validated
 
 Changes: TypeAlias = dict[str, dict[str, Any]]

@@ -60,7 +60,7 @@ def _read_entry(name: str, options: ReadOptions, featuriser: Mapping[str, Any] |
     entry = CATALOGUE[name]
     # A download is judged with default options, so that a wrong option cannot discard a good file.
     read_plainly = partial(_read_path, options=ReadOptions(), featuriser=None)
-    path = _imported("download", "locate")(name, entry, read_plainly)
+    path = import_module("ugcl_jax.data.download").locate(name, entry, read_plainly)
     dataset = _read_path(path, options, featuriser)
     if difference := entry.difference(dataset):
         notify(f"{path} {difference}, so scores on it are not those of the whole of {name}")
@@ -79,4 +79,4 @@ def _read_path(path: Path, options: ReadOptions, featuriser: Mapping[str, Any] |
 
 
 def _imported(module: str, function: str) -> Callable[..., Any]:
-    return getattr(import_module(f"ugcl_jax.data.{module}"), function)
+    return getattr(import_module(f"ugcl_jax.data.formats.{module}"), function)

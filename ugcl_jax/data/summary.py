@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ugcl_jax.data.dataset import Dataset
-from ugcl_jax.data.streams import natural_order
+from ugcl_jax.data.streams.stream import natural_order
 from ugcl_jax.graphs.collection import csr
 
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ugcl_jax.data.catalogue import CATALOGUE, is_name
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.data.streams import StreamOptions
+from ugcl_jax.data.streams.stream import StreamOptions
 from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.collection import Scenario
 from ugcl_jax.methods.settings import DEFAULT_METHOD, Settings

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ugcl_jax.experiments import metrics
+from ugcl_jax import metrics
 
 RESULTS, REPORT, CHECKPOINT = "results.json", "report.html", "checkpoint.json"
 RESULTS_FORMAT = 1

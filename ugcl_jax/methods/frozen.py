@@ -12,10 +12,10 @@ from ugcl_jax.graphs.devices import mesh_of
 from ugcl_jax.graphs.padded import GraphsTuple
 from ugcl_jax.methods.contract import Info, Learner, Purpose, State, check_scenario, key_for
 from ugcl_jax.methods.settings import Settings
-from ugcl_jax.models.embedding import Embedded, embed
-from ugcl_jax.models.encoders import Encoder
-from ugcl_jax.models.network import Params
-from ugcl_jax.models.reservoir import Status
+from ugcl_jax.models.backbones.network import Params
+from ugcl_jax.models.encoders.embedding import Embedded, embed
+from ugcl_jax.models.encoders.reservoir import Status
+from ugcl_jax.models.encoders.reservoir_encoder import Encoder
 from ugcl_jax.models.scaler import fit_scaler, scale_graph, scale_items
 
 

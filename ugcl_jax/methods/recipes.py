@@ -6,22 +6,26 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from ugcl_jax.errors import InputError
-from ugcl_jax.methods import terms
-from ugcl_jax.methods.calibration import Search
-from ugcl_jax.methods.closed_form import Readout, closed_form
+from ugcl_jax.methods.closed_form.calibration import Search
+from ugcl_jax.methods.closed_form.learner import Readout, closed_form
 from ugcl_jax.methods.contract import Learner
 from ugcl_jax.methods.frozen import over_encoder
-from ugcl_jax.methods.gem import gem
-from ugcl_jax.methods.memory import extend_buffer, keep_everything, update_buffer
-from ugcl_jax.methods.penalties import ewc, mas, twp
+from ugcl_jax.methods.gradient import terms
+from ugcl_jax.methods.gradient.gem import gem
+from ugcl_jax.methods.gradient.penalties import ewc, mas, twp
+from ugcl_jax.methods.gradient.trained import Strategy, trained
+from ugcl_jax.methods.memory.buffer import extend_buffer, keep_everything, update_buffer
 from ugcl_jax.methods.references import independent, majority
 from ugcl_jax.methods.settings import Settings, given
-from ugcl_jax.methods.trained import Strategy, trained
-from ugcl_jax.models.encoders import ReservoirEncoder
-from ugcl_jax.models.perceptron import Perceptron
-from ugcl_jax.models.random_features import DiffusionFeatures, GraphFeatures, NeighbourFeatures
-from ugcl_jax.models.readouts import ridge_classifier
-from ugcl_jax.models.reservoir import Reservoir
+from ugcl_jax.models.backbones.perceptron import Perceptron
+from ugcl_jax.models.encoders.random_features import (
+    DiffusionFeatures,
+    GraphFeatures,
+    NeighbourFeatures,
+)
+from ugcl_jax.models.encoders.reservoir import Reservoir
+from ugcl_jax.models.encoders.reservoir_encoder import ReservoirEncoder
+from ugcl_jax.models.readouts.leave_one_out import ridge_classifier
 
 Recipe: TypeAlias = Callable[[Settings], Learner]
 

@@ -19,9 +19,9 @@ from ugcl_jax.methods.contract import (
     class_numbers,
     grown_classes,
 )
+from ugcl_jax.methods.gradient.trained import Strategy, trained
 from ugcl_jax.methods.settings import Settings
-from ugcl_jax.methods.trained import Strategy, trained
-from ugcl_jax.models.network import Params
+from ugcl_jax.models.backbones.network import Params
 
 
 def independent(settings: Settings) -> Learner:

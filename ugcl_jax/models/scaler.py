@@ -7,7 +7,7 @@ import numpy as np
 
 from ugcl_jax.graphs.collection import Features, Items
 from ugcl_jax.graphs.padded import GraphsTuple
-from ugcl_jax.models.network import Params
+from ugcl_jax.models.backbones.network import Params
 
 FAR = 3
 

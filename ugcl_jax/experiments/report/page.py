@@ -6,7 +6,8 @@ from typing import Any
 
 import jinja2
 
-from ugcl_jax.experiments import metrics, wording
+from ugcl_jax import metrics
+from ugcl_jax.experiments import wording
 from ugcl_jax.experiments.report import charts, tables
 from ugcl_jax.experiments.report.pooling import Comparison
 from ugcl_jax.experiments.results import differing_keys

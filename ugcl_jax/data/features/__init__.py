@@ -1,0 +1,1 @@
+"""Featurisers: from atoms, boxes and text to columns of numbers."""

@@ -1,0 +1,1 @@
+"""A reader for each format, and the converters of Python objects."""

@@ -1,0 +1,200 @@
+"""From checked arrays to a dataset: the step that TU, OGB, npz and the Python converters share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from ugcl_jax.data.checks import check_kind
+from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.features.featureless import KINDS, fallback_kind, with_fallback
+from ugcl_jax.data.limits import check_limit
+from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.errors import InputError, notify
+from ugcl_jax.graphs.collection import Features, GraphSet, Scenario
+
+KIND = "arrays"
+MAX_EDGE_KINDS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class GraphArrays:
+    """Graphs with N nodes and E edges in all, laid end to end and numbered from 0.
+
+    Attributes:
+        sizes: (G,) nodes in each graph.
+        senders, receivers: (E,) node numbers.
+        node_labels: (N, C) integer codes, which become one-hot columns.
+        attributes: (N, F) finite numbers, dense or CSR.
+        edge_labels: (E,) integer codes.
+        weights: (E,) finite numbers.
+    """
+
+    sizes: np.ndarray
+    senders: np.ndarray
+    receivers: np.ndarray
+    node_labels: np.ndarray | None = None
+    attributes: Features | None = None
+    edge_labels: np.ndarray | None = None
+    weights: np.ndarray | None = None
+
+
+def as_text(values: np.ndarray) -> np.ndarray:
+    """Labels or ids as text: 3.0 is "3", and NaN and None are empty."""
+    if values.dtype == object:
+        return np.array([_spelt(value) for value in values], object)
+    distinct, position = np.unique(values, return_inverse=True)
+    return np.array([_spelt(value) for value in distinct], object)[position]
+
+
+def arrays_dataset(
+    name: str,
+    scenario: Scenario,
+    arrays: GraphArrays,
+    labels: np.ndarray | None,
+    options: ReadOptions,
+    featuriser: Mapping[str, Any] | None,
+    *,
+    split: np.ndarray | None = None,
+    ids: np.ndarray | None = None,
+) -> Dataset:
+    """Featurise `arrays`, as `featuriser` did if there is one. Ids default to numbers from 0."""
+    node_count = int(arrays.sizes.sum())
+    check_limit("nodes", node_count, name, options)
+    count = len(arrays.sizes) if scenario == "graphs" else node_count
+    if not count:
+        raise InputError(f"{name} is empty; it needs at least one graph with a node")
+    if featuriser is None:
+        featuriser = _choose_featuriser(name, scenario, arrays, options)
+    else:
+        _check_match(name, scenario, arrays, featuriser)
+    ids = np.array([str(number) for number in range(count)], object) if ids is None else ids
+    features, note = _features(name, node_count, arrays, featuriser, options)
+    graphs = GraphSet.from_edges(
+        features,
+        arrays.senders,
+        arrays.receivers,
+        arrays.sizes,
+        weights=arrays.weights,
+        kinds=_edge_kinds(name, arrays, featuriser["edge_labels"]),
+        directed=featuriser["directed"],
+    )
+    if featuriser["fallback"]:
+        node_ids = ids if scenario == "nodes" else None
+        graphs, note = with_fallback(graphs, featuriser["fallback"], node_ids)
+        if arrays.node_labels is not None or arrays.attributes is not None:
+            note = note.replace("none in the data", "the data's own are not used")
+    return Dataset(
+        scenario=scenario,
+        graphs=graphs,
+        labels=np.full(count, "", object) if labels is None else as_text(labels),
+        ids=ids,
+        rows=np.arange(1, count + 1),
+        name=name,
+        feature_note=note,
+        featuriser=featuriser,
+        split=split,
+        groups=graphs.graph_of(np.arange(count)) if scenario == "nodes-in-graphs" else None,
+        keys=ids if scenario == "nodes" else None,
+    )
+
+
+def _spelt(value: Any) -> str:
+    if isinstance(value, float | np.floating):
+        return "" if np.isnan(value) else str(int(value) if value.is_integer() else value)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return "" if value is None else str(value)
+
+
+def _choose_featuriser(
+    name: str, scenario: Scenario, arrays: GraphArrays, options: ReadOptions
+) -> dict[str, Any]:
+    wanted = options.features
+    vocabularies, width = [], 0
+    if arrays.node_labels is not None and wanted in ("auto", "labels"):
+        vocabularies = [np.unique(column).tolist() for column in arrays.node_labels.T]
+    if arrays.attributes is not None and wanted in ("auto", "attributes"):
+        width = int(arrays.attributes.shape[1])
+    needs_fallback = wanted in KINDS or not (any(vocabularies) or width)
+    edge_labels = [] if arrays.edge_labels is None else np.unique(arrays.edge_labels).tolist()
+    return {
+        "kind": KIND,
+        "scenario": scenario,
+        "node_labels": vocabularies,
+        "attributes": width,
+        "fallback": fallback_kind(wanted, scenario, name) if needs_fallback else None,
+        "edge_labels": edge_labels if len(edge_labels) <= MAX_EDGE_KINDS else [],
+        "directed": options.directed,
+    }
+
+
+def _check_match(
+    name: str, scenario: Scenario, arrays: GraphArrays, featuriser: Mapping[str, Any]
+) -> None:
+    check_kind(featuriser, KIND, name)
+    way_out = "give it data like that, or start a new model"
+    if featuriser["scenario"] != scenario:
+        raise InputError(
+            f"{name} has the scenario {scenario}, but the model was taught on "
+            f"{featuriser['scenario']}; {way_out}"
+        )
+    for what, found, expected in [
+        ("columns of node labels", arrays.node_labels, len(featuriser["node_labels"])),
+        ("node attributes", arrays.attributes, featuriser["attributes"]),
+    ]:
+        width = 0 if found is None else found.shape[1]
+        if expected and width != expected:
+            raise InputError(
+                f"{name} has {width} {what}, but the model was taught on {expected}; {way_out}"
+            )
+    if featuriser["edge_labels"] and arrays.edge_labels is None and len(arrays.senders):
+        raise InputError(f"{name} has no edge labels, but the model was taught on some; {way_out}")
+
+
+def _features(
+    name: str, count: int, arrays: GraphArrays, featuriser: Mapping[str, Any], options: ReadOptions
+) -> tuple[Features, str]:
+    """One-hot node labels, then attributes, and a phrase that counts them."""
+    label_width = sum(map(len, featuriser["node_labels"]))
+    widths = {"node label": label_width, "attribute": featuriser["attributes"]}
+    check_limit("features", sum(widths.values()), name, options)
+    note = ", ".join(f"{n:,} {what}{'s' * (n > 1)}" for what, n in widths.items() if n)
+    attributes = arrays.attributes if featuriser["attributes"] else None
+    if attributes is not None and not label_width:
+        return attributes, note
+    check_limit("bytes", 4 * count * sum(widths.values()), f"the features of {name}", options)
+    features = np.zeros((count, sum(widths.values())), np.float32)
+    if attributes is not None:
+        is_sparse = isinstance(attributes, sparse.csr_array)
+        features[:, label_width:] = (
+            sparse.csr_array(attributes).toarray() if is_sparse else attributes
+        )
+    if arrays.node_labels is not None and label_width:
+        start = 0
+        for codes, vocabulary in zip(arrays.node_labels.T, featuriser["node_labels"], strict=True):
+            positions = _positions(codes, vocabulary, "node", name)
+            known = np.flatnonzero(positions < len(vocabulary))
+            features[known, start + positions[known]] = 1
+            start += len(vocabulary)
+    return features, note
+
+
+def _edge_kinds(name: str, arrays: GraphArrays, vocabulary: list[int]) -> np.ndarray | None:
+    if not vocabulary:
+        return None
+    codes = np.empty(0, np.int32) if arrays.edge_labels is None else arrays.edge_labels
+    return _positions(codes, vocabulary, "edge", name) + 1
+
+
+def _positions(codes: np.ndarray, vocabulary: list[int], unit: str, name: str) -> np.ndarray:
+    """Where each code is in the sorted `vocabulary`; an unknown one comes after its end."""
+    known = np.isin(codes, vocabulary)
+    if not known.all():
+        notify(
+            f"{name}: {np.sum(~known):,} {unit}s have a label that the model has no column for "
+            f"(such as {codes[~known][0]}); they are read as having none of the known labels"
+        )
+    return np.where(known, np.searchsorted(vocabulary, codes), len(vocabulary))

@@ -1,0 +1,223 @@
+"""Datasets from Python objects, which are recognised by their attributes alone.
+
+Every converter takes these keywords:
+
+    scenario: by default `graphs` if there is a label per graph, else `nodes` for one graph and
+        `nodes-in-graphs` for several.
+    options: `features`, `directed` and the limits apply. Edges run both ways unless `directed`.
+    featuriser: a saved model's, to make the same columns. Labels may then be absent.
+    name: for messages.
+
+A label that is None, NaN or empty means unlabelled.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from ugcl_jax.data.checks import check_length
+from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.formats.parts import Part, as_array, as_column, as_numbers, parts_dataset
+from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.errors import InputError, notify
+from ugcl_jax.graphs.collection import Scenario
+
+_PYG_MASKS = {"train_mask": "train", "val_mask": "valid", "test_mask": "test"}
+
+
+def from_arrays(
+    edges: Any,
+    features: Any = None,
+    labels: Any = None,
+    *,
+    sizes: Any = None,
+    weights: Any = None,
+    split: Any = None,
+    scenario: Scenario | None = None,
+    options: ReadOptions | None = None,
+    featuriser: Mapping[str, Any] | None = None,
+    name: str = "the arrays",
+) -> Dataset:
+    """A dataset from NumPy or SciPy arrays, with N nodes numbered from 0 through all graphs.
+
+    Args:
+        edges: (E, 2) rows of sender and receiver, or a sparse (N, N) matrix whose entry [u, v]
+            weighs the edge u -> v.
+        features: (N, F), dense or sparse, or None for stand-in features.
+        labels: one per graph or one per node.
+        sizes: (G,) nodes in each graph, in order; by default there is one graph.
+        weights: (E,), where `edges` is a list of pairs.
+        split: "train", "valid", "test" or empty, for each item.
+    """
+    labels = None if labels is None else as_column(labels, f"{name}: labels")
+    split = None if split is None else as_column(split, f"{name}: split")
+    if sparse.issparse(edges):
+        if edges.shape != (edges.shape[0],) * 2 or weights is not None:
+            raise InputError(f"{name}: a sparse adjacency must be square and hold its own weights")
+        sizes = edges.shape[0] if sizes is None else sizes
+        entries = sparse.coo_array(edges)
+        is_edge = entries.data != 0
+        edges, weights = np.column_stack(entries.coords)[is_edge], entries.data[is_edge]
+    elif sizes is None and features is None and labels is not None and len(labels) > 1:
+        sizes = len(labels)  # the last nodes may have no edge
+    part = Part(name, sizes, edges, features, weights)
+    return parts_dataset(name, [part], labels, scenario, options, featuriser, split=split)
+
+
+def from_graphs_tuples(
+    graphs: Any,
+    labels: Any = None,
+    *,
+    scenario: Scenario | None = None,
+    options: ReadOptions | None = None,
+    featuriser: Mapping[str, Any] | None = None,
+    name: str = "the GraphsTuples",
+) -> Dataset:
+    """A dataset from an unpadded jraph `GraphsTuple`, a batch, or a list of either.
+
+    `nodes` are the features, and `edges` (or `edges["weight"]`) the weights if there is one number
+    per edge. `labels` has an entry per graph or per node; by default it is the `globals`.
+    """
+    listed = _listed(graphs, "n_node", "a GraphsTuple", name)
+    parts, drops_edge_features = [], False
+    for where, graph in listed:
+        ends = [] if graph.senders is None else [graph.senders, graph.receivers]
+        edges = as_numbers(ends, f"{where}: senders and receivers").T
+        weights = graph.edges.get("weight") if isinstance(graph.edges, Mapping) else graph.edges
+        if getattr(weights, "size", None) != len(edges):
+            drops_edge_features |= graph.edges is not None and len(edges) > 0
+            weights = None
+        parts.append(Part(where, graph.n_node, edges, graph.nodes, weights))
+    if drops_edge_features:
+        notify(f"{name}: edge features are not used, unless they are one weight per edge")
+    if labels is not None:
+        labels = as_column(labels, f"{name}: labels")
+    else:
+        labels = _joined_columns([(f"{where}: globals", graph.globals) for where, graph in listed])
+    return parts_dataset(name, parts, labels, scenario, options, featuriser)
+
+
+def from_networkx(
+    graphs: Any,
+    *,
+    label: str = "label",
+    features: str | Sequence[str] = (),
+    weight: str | None = "weight",
+    scenario: Scenario | None = None,
+    options: ReadOptions | None = None,
+    featuriser: Mapping[str, Any] | None = None,
+    name: str = "the NetworkX data",
+) -> Dataset:
+    """A dataset from a NetworkX graph or a list of them. Nodes keep their names as ids.
+
+    Args:
+        label: the attribute, of the graphs or else of the nodes, that holds the label.
+        features: node attributes, each a number or a vector. A `featuriser` remembers them.
+        weight: the edge attribute that holds a weight, which is 1 where absent.
+    """
+    listed = _listed(graphs, "is_directed", "a NetworkX graph", name)
+    saved = featuriser or {}
+    columns = saved.get("names") or ([features] if isinstance(features, str) else list(features))
+    parts = [_networkx_part(where, graph, columns, weight) for where, graph in listed]
+    scenario = scenario or saved.get("scenario")
+    if scenario is None and any(label in graph.graph for _, graph in listed):
+        scenario = "graphs"
+    scenario = scenario or ("nodes" if len(listed) == 1 else "nodes-in-graphs")
+    nodes = [node for _, graph in listed for node in graph.nodes(data=True)]
+    holders = [g.graph for _, g in listed] if scenario == "graphs" else [data for _, data in nodes]
+    labels = as_column([holder.get(label) for holder in holders], f"{name}: {label}")
+    if featuriser is None and len(labels) and not any(labels):
+        raise InputError(f"{name} has no attribute {label!r}; name the labels' with label=")
+    ids = np.array([str(node) for node, _ in nodes], object)
+    dataset = parts_dataset(name, parts, labels, scenario, options, featuriser, ids=ids)
+    return replace(dataset, featuriser=featuriser or {**dataset.featuriser, "names": columns})
+
+
+def from_pyg(
+    data: Any,
+    *,
+    scenario: Scenario | None = None,
+    options: ReadOptions | None = None,
+    featuriser: Mapping[str, Any] | None = None,
+    name: str = "the PyG data",
+) -> Dataset:
+    """A dataset from a PyG `Data`, a `Batch`, or a list or dataset of them.
+
+    It uses `x`, `edge_index`, `edge_weight` and `y`, and `train_mask`, `val_mask` and `test_mask`
+    as the split.
+    """
+    listed = _listed(data, "edge_index", "a PyG Data object", name)
+    parts = []
+    for where, graph in listed:
+        starts = getattr(graph, "ptr", None)
+        sizes = getattr(graph, "num_nodes", None) if starts is None else np.diff(as_array(starts))
+        edges = [] if graph.edge_index is None else graph.edge_index
+        edges = as_numbers(edges, f"{where}: edge_index").T
+        features, weights = getattr(graph, "x", None), getattr(graph, "edge_weight", None)
+        parts.append(Part(where, sizes, edges, features, weights))
+    labels = _joined_columns([(f"{where}: y", getattr(g, "y", None)) for where, g in listed])
+    split = _joined_columns([(f"{where}: masks", _pyg_split(where, g)) for where, g in listed])
+    return parts_dataset(name, parts, labels, scenario, options, featuriser, split=split)
+
+
+def _listed(graphs: Any, attribute: str, expected: str, name: str) -> list[tuple[str, Any]]:
+    """One object or several, each with its name for messages."""
+    # A PyG dataset passes on its graphs' attributes, but only it has `indices`.
+    if hasattr(graphs, attribute) and not callable(getattr(graphs, "indices", None)):
+        return [(name, graphs)]
+    members = (
+        list(graphs) if hasattr(graphs, "__iter__") or hasattr(graphs, "indices") else [graphs]
+    )
+    for member in members:
+        if not hasattr(member, attribute):
+            raise InputError(
+                f"{name}: got {type(member).__name__}; give {expected} or a list of them"
+            )
+    return [(f"graph {number} of {name}", member) for number, member in enumerate(members)]
+
+
+def _joined_columns(columns: list[tuple[str, Any]]) -> np.ndarray | None:
+    """The columns of all graphs as one, or None if no graph has one."""
+    absent = [where for where, column in columns if column is None]
+    if len(absent) == len(columns):
+        return None
+    if absent:
+        raise InputError(f"{absent[0]} is missing; give it for every graph or for none")
+    return np.concatenate([as_column(column, where) for where, column in columns])
+
+
+def _networkx_part(where: str, graph: Any, columns: list[str], weight: str | None) -> Part:
+    number = {node: position for position, node in enumerate(graph.nodes)}
+    links = list(graph.edges(data=True))
+    if not graph.is_directed():
+        links += [(v, u, data) for u, v, data in links]
+    blocks = []
+    for column in columns:
+        values = dict(graph.nodes(data=column))
+        if lacking := [node for node, value in values.items() if value is None]:
+            raise InputError(f"{where}: node {lacking[0]!r} has no {column!r}; give it a value")
+        blocks.append(as_numbers(list(values.values()), f"{where}: attribute {column!r}"))
+    return Part(
+        where,
+        len(number),
+        [(number[u], number[v]) for u, v, _ in links],
+        np.column_stack(blocks) if blocks else None,
+        [data.get(weight, 1) for _, _, data in links],
+    )
+
+
+def _pyg_split(where: str, graph: Any) -> np.ndarray | None:
+    split = None
+    for key, part in _PYG_MASKS.items():
+        if (mask := getattr(graph, key, None)) is not None:
+            mask = np.atleast_1d(as_numbers(mask, f"{where}: {key}")).astype(bool)
+            mask = mask[:, 0] if mask.ndim > 1 else mask  # the first of several splits
+            split = np.full(len(mask), "", object) if split is None else split
+            check_length(mask, len(split), "item", f"{where}: {key}")
+            if any(split[mask]):
+                raise InputError(f"{where}: {key} overlaps another mask; keep the masks apart")
+            split[mask] = part
+    return split

@@ -1,0 +1,201 @@
+"""Check arrays that come from Python objects, and join them into one dataset."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+from scipy import sparse
+
+from ugcl_jax.data.checks import (
+    check_finite,
+    check_length,
+    check_range,
+    check_weights,
+    check_within_graphs,
+)
+from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.formats.arrays import GraphArrays, arrays_dataset, as_text
+from ugcl_jax.data.limits import check_limit
+from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.errors import InputError
+from ugcl_jax.graphs.collection import Features, Scenario, offsets_of
+
+
+class Part(NamedTuple):
+    """One graph, or a batch with its nodes numbered from 0, not yet checked.
+
+    Attributes:
+        where: how a message names it.
+        sizes: (G,) nodes in each graph.
+        edges: (E, 2) sender and receiver.
+        features: (N, F) or (N,), dense or sparse, or None.
+        weights: (E,) or None.
+    """
+
+    where: str
+    sizes: Any
+    edges: Any
+    features: Any = None
+    weights: Any = None
+
+
+def as_numbers(values: Any, where: str) -> np.ndarray:
+    """A numeric NumPy array from a list, or from an array of NumPy, JAX or PyTorch."""
+    try:
+        array = as_array(values)
+    except (ValueError, TypeError):
+        array = None
+    if array is None or array.dtype.kind not in "biuf":
+        raise InputError(f"{where}: expected numbers, in rows of one length; convert them first")
+    return array
+
+
+def as_array(values: Any) -> np.ndarray:
+    """`np.asarray`, also for a PyTorch tensor that is sparse, on a GPU or has a gradient."""
+    return np.asarray(values.detach().cpu().to_dense() if hasattr(values, "detach") else values)
+
+
+def as_column(values: Any, where: str) -> np.ndarray:
+    """(K,) text from a value per item, also given as (K, 1)."""
+    if hasattr(values, "to_numpy"):  # pandas has missing values of its own
+        values = values.to_numpy(dtype=object, na_value=None)
+    # A list goes through objects, or NumPy would turn NaN beside text into "nan".
+    array = np.array(values, object) if isinstance(values, list | tuple) else as_array(values)
+    if array.shape[1:] not in ((), (1,)):
+        raise InputError(
+            f"{where} has shape {array.shape}; give one value per item (the argmax, if one-hot)"
+        )
+    return as_text(array.ravel())
+
+
+def parts_dataset(
+    name: str,
+    parts: Sequence[Part],
+    labels: np.ndarray | None,
+    scenario: Scenario | None,
+    options: ReadOptions | None,
+    featuriser: Mapping[str, Any] | None,
+    *,
+    split: np.ndarray | None = None,
+    ids: np.ndarray | None = None,
+) -> Dataset:
+    """The dataset of all `parts`. `labels`, `split` and `ids` are text, with an entry per item."""
+    options = options or ReadOptions()
+    if not parts:
+        raise InputError(f"{name} is empty; it needs at least one graph with a node")
+    arrays = _joined([_checked(part, options) for part in parts], name)
+    graph_count, node_count = len(arrays.sizes), int(arrays.sizes.sum())
+    if labels is None and featuriser is None:
+        raise InputError(f"{name} has no labels; give one for each graph or for each node")
+    if scenario is None and featuriser is not None and "scenario" in featuriser:
+        scenario = featuriser["scenario"]
+    scenario = scenario or _inferred_scenario(labels, graph_count, node_count)
+    if scenario not in get_args(Scenario):
+        raise InputError(f"scenario is {scenario!r}; use one of {', '.join(get_args(Scenario))}")
+    if scenario == "nodes" and graph_count > 1:
+        raise InputError(
+            f"{name} has {graph_count} graphs, but nodes takes one; use nodes-in-graphs"
+        )
+    unit, count = ("graph", graph_count) if scenario == "graphs" else ("node", node_count)
+    for what, column in (("labels", labels), ("split", split)):
+        if column is not None:
+            check_length(column, count, unit, f"{name}: {what}")
+    if split is not None and (unknown := set(split) - {"train", "valid", "test", ""}):
+        raise InputError(f"{name}: split has {min(unknown)!r}; use train, valid, test or nothing")
+    ids = None if scenario == "graphs" else ids
+    if scenario == "nodes" and ids is not None and len(set(ids)) < len(ids):
+        raise InputError(f"{name}: two nodes have the same id when written as text; rename one")
+    return arrays_dataset(name, scenario, arrays, labels, options, featuriser, split=split, ids=ids)
+
+
+def _inferred_scenario(labels: np.ndarray | None, graph_count: int, node_count: int) -> Scenario:
+    if labels is not None and len(labels) == graph_count:
+        return "graphs"
+    if graph_count == 1:
+        return "nodes"
+    # Labels that fit neither count are reported against the nearer one.
+    is_near_graphs = labels is None or 2 * len(labels) < graph_count + node_count
+    return "graphs" if is_near_graphs else "nodes-in-graphs"
+
+
+def _whole_numbers(values: Any, where: str) -> np.ndarray:
+    array = np.atleast_1d(as_numbers(values, where))
+    is_whole = (np.abs(array) < 2**53) & (np.floor(array) == array) if array.size else array
+    if not is_whole.all():
+        row = np.argwhere(~is_whole)[0][0]
+        raise InputError(f"{where}, row {row}: {array[row]} is not whole or is too large; mend it")
+    return array.astype(np.int64, copy=False)
+
+
+def _checked(part: Part, options: ReadOptions) -> Part:
+    """`part` with sound NumPy arrays. Messages count rows from 0, as Python does."""
+    where = part.where
+    edges = _whole_numbers(part.edges, f"{where}: edges")
+    edges = edges if edges.size else edges.reshape(0, 2)
+    if edges.shape[1:] != (2,):
+        raise InputError(
+            f"{where}: edges has shape {edges.shape}; give (E, 2) rows of sender and receiver, "
+            "or a SciPy sparse adjacency"
+        )
+    features = None if part.features is None else _checked_features(part.features, where)
+    known_count = int(edges.max(initial=-1)) + 1 if features is None else features.shape[0]
+    sizes = _whole_numbers(known_count if part.sizes is None else part.sizes, f"{where}: sizes")
+    sizes = sizes.ravel()
+    check_limit("nodes", sum(sizes.tolist()), where, options)
+    check_range(sizes, 0, options.max_nodes, "size", f"{where}: sizes", first_row=0)
+    count = int(sizes.sum())
+    if features is not None:
+        check_length(features, count, "node", f"{where}: features")
+    check_range(edges, 0, count - 1, "node", f"{where}: edges", first_row=0)
+    if len(sizes) > 1:
+        owners = np.repeat(np.arange(len(sizes)), sizes)
+        check_within_graphs(edges, owners, f"{where}: edges", first_row=0)
+    weights = part.weights
+    if weights is not None:
+        weights = as_numbers(weights, f"{where}: weights").ravel()
+        check_length(weights, len(edges), "edge", f"{where}: weights")
+        check_weights(weights, f"{where}: weights", first_row=0)
+    return Part(where, sizes, edges, features, weights)
+
+
+def _checked_features(values: Any, where: str) -> Features:
+    where = f"{where}: features"
+    features = values if sparse.issparse(values) else as_numbers(values, where)
+    if features.ndim not in (1, 2):
+        raise InputError(f"{where} has shape {features.shape}; give a row of numbers per node")
+    features = features.reshape(-1, 1) if features.ndim == 1 else features
+    with np.errstate(over="ignore"):
+        # A copy, so that the caller's later changes do not reach the dataset.
+        features = features.astype(np.float32, copy=True)
+    features = sparse.csr_array(features) if sparse.issparse(features) else features
+    check_finite(features, where, first_row=0)
+    return features
+
+
+def _joined(parts: list[Part], name: str) -> GraphArrays:
+    starts = offsets_of([part.sizes.sum() for part in parts])
+    edges = np.concatenate([part.edges + start for part, start in zip(parts, starts, strict=False)])
+    weights = None
+    if any(part.weights is not None and (part.weights != 1).any() for part in parts):
+        weights = np.concatenate(
+            [np.ones(len(p.edges)) if p.weights is None else p.weights for p in parts]
+        )
+    sizes = np.concatenate([part.sizes for part in parts])
+    features = _joined_features([part for part in parts if part.sizes.any()], name)
+    return GraphArrays(sizes, edges[:, 0], edges[:, 1], attributes=features, weights=weights)
+
+
+def _joined_features(parts: list[Part], name: str) -> Features | None:
+    widths = [0 if part.features is None else part.features.shape[1] for part in parts]
+    for part, width in zip(parts, widths, strict=True):
+        if width != widths[0]:
+            raise InputError(
+                f"{part.where} has {width} features, but {parts[0].where} has {widths[0]}; "
+                f"give every graph of {name} the same columns"
+            )
+    if not any(widths):
+        return None
+    blocks = [part.features for part in parts]
+    if any(map(sparse.issparse, blocks)):
+        return sparse.vstack([sparse.csr_array(block) for block in blocks], format="csr")
+    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)

@@ -1,0 +1,93 @@
+"""From SMILES and mol blocks to graphs, with a reason for each one that is no molecule."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from rdkit import Chem, rdBase
+
+from ugcl_jax.data.features.atoms import molecule_graphs
+from ugcl_jax.errors import quoted
+from ugcl_jax.graphs.collection import GraphSet
+
+MAX_ATOMS = 2000
+"""Far above any small molecule. RDKit's recursion overflows the stack on much longer chains."""
+_CHUNK = 256  # RDKit's molecules are several times the size of their graphs: hold few at a time.
+
+
+class Parsed(NamedTuple):
+    """The graphs of the valid molecules, and by position the canonical SMILES or the fault."""
+
+    graphs: GraphSet
+    canonical: dict[int, str]
+    faults: dict[int, str]
+
+
+class _InvalidMoleculeError(Exception):
+    """Its argument is the reason."""
+
+
+def parse_smiles(smiles: Sequence[str]) -> Parsed:
+    return _parse_all(smiles, _from_smiles)
+
+
+def parse_mol_blocks(records: Sequence[str]) -> Parsed:
+    return _parse_all(records, _from_mol_block)
+
+
+def is_smiles_row(cells: list[str]) -> bool:
+    """Whether a row starts with a molecule, as in a file without a header."""
+    return not parse_smiles(cells[:1]).faults
+
+
+def _parse_all(texts: Sequence[str], parse: Callable[[str], tuple[Any, str]]) -> Parsed:
+    parts, molecules, canonical, faults = [], [], {}, {}
+    with rdBase.BlockLogs():
+        for at, text in enumerate(texts):
+            try:
+                molecule, canonical[at] = parse(text)
+            except _InvalidMoleculeError as error:
+                faults[at] = str(error)
+                continue
+            molecules.append(molecule)
+            if len(molecules) == _CHUNK:
+                parts.append(molecule_graphs(molecules))
+                molecules = []
+        parts.append(molecule_graphs(molecules))
+    return Parsed(GraphSet.concatenate(parts), canonical, faults)
+
+
+def _from_smiles(smiles: str) -> tuple[Any, str]:
+    # RDKit would read both as molecules: nothing, or the part before the space.
+    if not smiles:
+        raise _InvalidMoleculeError("the SMILES is empty")
+    if not re.fullmatch(r"[!-~]+", smiles):
+        raise _InvalidMoleculeError(f"SMILES {quoted(smiles)} has a space or a foreign character")
+    if len(smiles) > MAX_ATOMS:
+        _check_size(Chem.MolFromSmiles(smiles, sanitize=False))
+    molecule = Chem.MolFromSmiles(smiles)
+    if molecule is None:
+        raise _InvalidMoleculeError(f"{quoted(smiles)} is not a valid SMILES")
+    canonical = Chem.MolToSmiles(molecule)
+    # Needless brackets, as in [CH4], change an atom's implicit valence and so its features.
+    if smiles.count("[") > canonical.count("["):
+        molecule = Chem.MolFromSmiles(canonical) or molecule
+    return molecule, canonical
+
+
+def _from_mol_block(record: str) -> tuple[Any, str]:
+    try:
+        _check_size(Chem.MolFromMolBlock(record, sanitize=False))
+        molecule = Chem.MolFromMolBlock(record)
+        smiles = "" if molecule is None else Chem.MolToSmiles(molecule)
+    except (RuntimeError, ValueError, IndexError):  # RDKit's failed checks on a damaged record.
+        smiles = ""
+    if not smiles:
+        raise _InvalidMoleculeError("the record is not a valid molecule")
+    # By way of SMILES, so that a molecule has the same features in every format.
+    return _from_smiles(smiles)
+
+
+def _check_size(molecule: Any) -> None:
+    if molecule is not None and molecule.GetNumAtoms() > MAX_ATOMS:
+        raise _InvalidMoleculeError(f"the molecule has more than {MAX_ATOMS:,} atoms")

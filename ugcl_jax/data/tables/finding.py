@@ -1,0 +1,160 @@
+"""Find the table in a file: its sheet or delimiter, its header, and the rows that are data."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from ugcl_jax.data.files import Files, is_container
+from ugcl_jax.data.limits import check_limit
+from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.data.tables.cells import Row, decode, first_rows, is_workbook, sheet_rows, text_rows
+from ugcl_jax.data.tables.headers import bare
+from ugcl_jax.data.tables.table import Table
+from ugcl_jax.errors import InputError, listing, notify
+
+DELIMITERS = ",;\t| "
+HEADER_SEARCH_ROWS = 100
+_BYTES_PER_CELL = 8
+_TOTAL_WORDS = ("total", "totals", "grandtotal", "sum")
+
+
+class TableLayout(NamedTuple):
+    """How to recognise a kind of table.
+
+    Attributes:
+        expected: what its header holds, to complete the sentence "A table needs ...".
+        is_header: whether a row's cells are its header.
+        is_data: whether a row's cells are data, for a kind whose header is optional.
+    """
+
+    expected: str
+    is_header: Callable[[list[str]], bool]
+    is_data: Callable[[list[str]], bool] | None = None
+
+
+def data_files(files: Files) -> list[str]:
+    """The members that could hold a user's data. Excel's lock files start with `~$`."""
+    return files.matching(r"(?!~\$|readme|licen[cs]e)[^/]*\.(csv|tsv|txt|xlsx|smi|sdf)")
+
+
+def single_file(files: Files) -> tuple[str, bytes]:
+    """The name and the bytes of a file, or of the only data file in a folder or an archive."""
+    if not is_container(files.path):
+        return files.names[0], files.read(files.names[0])
+    members = data_files(files)
+    if len(members) != 1:
+        raise InputError(f"{files.name} holds {len(members)} tables; give the path of one file")
+    return f"{files.name}/{members[0]}", files.read(members[0])
+
+
+def parse_table(name: str, content: bytes, options: ReadOptions, layout: TableLayout) -> Table:
+    """The table in a text file or a workbook. Without a header, columns are called 1, 2, ..."""
+    if is_workbook(content):
+        return sheet_table(name, sheet_rows(name, content, options), layout)
+    text = decode(name, content)
+    tops = {delimiter: first_rows(text, delimiter, HEADER_SEARCH_ROWS) for delimiter in DELIMITERS}
+    # Spaces also stand in titles and headers, so they delimit only where nothing else does, and
+    # only from the first row on.
+    if any(layout.is_header(row.cells) for row in tops[" "][1:]):
+        del tops[" "]
+    starts, has_header = _starts(name, tops, layout)
+    delimiter = max(starts, key=lambda d: 0 if d == " " else len(starts[d].cells))
+    start = starts[delimiter]
+    rows = text_rows(name, text, delimiter, len(start.cells))
+    # Short rows are padded, so a small file with a wide header can make a large table.
+    check_limit("bytes", _BYTES_PER_CELL * len(rows) * len(start.cells), name, options)
+    return _table(name, rows, start, has_header, delimiter)
+
+
+def sheet_table(name: str, sheets: Mapping[str, list[Row]], layout: TableLayout) -> Table:
+    """The table in the only one of `sheets` that has one."""
+    tops = {title: rows[:HEADER_SEARCH_ROWS] for title, rows in sheets.items()}
+    starts, has_header = _starts(name, tops, layout)
+    if len(starts) > 1:
+        raise InputError(f"{name} has tables in {listing(starts)}; choose one with --sheet")
+    [(title, start)] = starts.items()
+    return _table(name, sheets[title], start, has_header, delimiter="")
+
+
+def _starts(
+    name: str, tops: dict[str, list[Row]], layout: TableLayout
+) -> tuple[dict[str, Row], bool]:
+    """Where the table starts in each reading that has one, and whether that row is a header."""
+    for find in (_header, _first_data):
+        if starts := {key: row for key, rows in tops.items() if (row := find(rows, layout))}:
+            return starts, find is _header
+    first = next((row.cells for rows in tops.values() for row in rows), None)
+    seen = "it is empty" if first is None else f"its first row is {listing(first)}"
+    raise InputError(f"{name} is in no known format: {seen}. A table needs {layout.expected}")
+
+
+def _header(rows: list[Row], layout: TableLayout) -> Row | None:
+    found = [row for row in rows if layout.is_header(row.cells)]
+    # A title such as "SMILES" may stand alone above the real header.
+    return next((row for row in found if sum(map(bool, row.cells)) > 1), next(iter(found), None))
+
+
+def _first_data(rows: list[Row], layout: TableLayout) -> Row | None:
+    """The first row, if it and most of the next few are data: one alone may be so by chance."""
+    sample = [row for row in rows if any(row.cells) and not row.cells[0].startswith("#")][:5]
+    fits = [layout.is_data is not None and layout.is_data(row.cells) for row in sample]
+    return sample[0] if 2 * sum(fits) > len(fits) and fits[0] else None
+
+
+def _table(name: str, rows: list[Row], start: Row, has_header: bool, delimiter: str) -> Table:
+    """The rows from `start` on, without empty rows, remarks, totals and repeats of the header."""
+    width = len(start.cells)
+    headers = start.cells if has_header else [str(at + 1) for at in range(width)]
+    rows = [
+        row
+        for row in rows
+        if row.line >= start.line
+        and (any(row.cells) or width == 1)  # In a single column, "" is a row with an empty cell.
+        and not (has_header and row.cells == headers)
+        and not _is_remark(row.cells, width)
+    ]
+    cells = [c if len(c) == width else (c + [""] * width)[:width] for _, c in rows]
+    if _ends_in_totals(cells):
+        cells.pop()
+        notify(f"{name}, line {rows.pop().line}: left out a row of totals")
+    columns: list[Sequence[str]] = list(zip(*cells, strict=True)) if rows else [()] * width
+    # A delimiter at the end of each line adds a column that holds nothing.
+    kept = [at for at in range(width) if any(columns[at]) or (has_header and headers[at])]
+    lines = [row.line for row in rows]
+    table = Table(name, [headers[k] for k in kept], [columns[k] for k in kept], lines, delimiter)
+    if delimiter:
+        _check_row_lengths(table, rows, max(at + 1 for at in range(width) if headers[at]), kept)
+    return table
+
+
+def _check_row_lengths(table: Table, rows: list[Row], named: int, kept: list[int]) -> None:
+    """A cell beyond the `named` columns may mean that those before it have shifted."""
+    for at, row in enumerate(rows):
+        if any(row.cells[named:]):
+            raise table.error(
+                at,
+                f"more cells than the table's {named} columns; give each column a header, "
+                f"and put a cell that holds {table.delimiter!r} in quotes",
+            )
+    if short := [at for at, row in enumerate(rows) if len(row.cells) <= max(kept, default=-1)]:
+        notify(f"{table.name}, {table.places(short)}: too few cells; the last are taken as empty")
+
+
+def _is_remark(cells: list[str], width: int) -> bool:
+    """A comment or a Markdown fence. `#7` with empty cells after it is an id, though."""
+    marks = ("#", "```") if len(cells) < width else ("# ", "```")
+    return cells[0].startswith(marks) and not any(cells[1:])
+
+
+def _ends_in_totals(cells: list[list[str]]) -> bool:
+    """Whether the last row is called a total and mostly holds the sums of the rows above."""
+    if len(cells) < 3 or bare(cells[-1][0]) not in _TOTAL_WORDS:
+        return False
+    filled = [at for at, cell in enumerate(cells[-1]) if at and cell]
+    sums = 0
+    for at in filled:
+        with suppress(ValueError):
+            *values, total = (float(row[at].replace(",", ".") or 0) for row in cells)
+            sums += total != 0 and math.isclose(sum(values), total, rel_tol=1e-3)
+    return 2 * sums > len(filled)

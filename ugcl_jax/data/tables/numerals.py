@@ -1,0 +1,121 @@
+"""Numbers as people and spreadsheets write them: `1.5`, `1,5`, `1,234.5`, `1 234,5`."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ugcl_jax.data.tables.table import Table
+from ugcl_jax.errors import InputError, quoted
+
+MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "-", "?"})
+"""What stands for a missing value in a numeric column, in any case."""
+
+_LARGEST = float(np.finfo(np.float32).max)
+_MARKS_SHOWN: WeakKeyDictionary[Table, set[str]] = WeakKeyDictionary()
+_FORMS = {
+    mark: re.compile(
+        rf"[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group}\s'\u2019]\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)"
+        r"(?:[eE][-+]?\d+)?"
+    )
+    for mark, group in (".,", ",.")
+}
+# Amounts, percentages, bounds and the like: no plain numbers, but no categories either.
+_NUMBER_LIKE = re.compile(r"[(<>~$€£¥+\-\u2212 ]*[.,]?\d[\d., ]*[%$€£¥)-]?|[-+]?inf(inity)?", re.I)
+
+
+def is_missing(cell: str) -> bool:
+    return cell.casefold() in MISSING
+
+
+def is_numeric(cells: Sequence[str]) -> bool:
+    """Whether at least half of the values are meant as numbers, so that the rest are mistakes."""
+    if _plain(cells) is not None:
+        return True
+    values = [cell for cell in cells if not is_missing(cell)]
+    numbers = {c for c in set(values) if _readings(c) or _NUMBER_LIKE.fullmatch(c)}
+    return 2 * sum(cell in numbers for cell in values) >= len(values)
+
+
+def numbers(table: Table, column: int, largest: float = _LARGEST) -> np.ndarray:
+    """(R,) float64, NaN where missing. Any other cell that is no finite number is an error."""
+    cells = table.columns[column]
+    values = _plain(cells)
+    # A plain 1.234 can be a thousand and more only if no cell shows that points are decimal.
+    if values is None or (table.delimiter and _could_be_grouped(cells)):
+        values = _localised(table, column)
+    if len(too_large := np.flatnonzero(np.abs(values) > largest)):
+        raise _cell_error(table, too_large[0], column, "is too large; correct it or leave it empty")
+    return values
+
+
+def _plain(cells: Sequence[str]) -> np.ndarray | None:
+    """The quick way, for a column that Python's `float` reads."""
+    with suppress(ValueError):
+        if "_" not in "".join(cells):  # float reads 1_2 as 12.
+            return np.fromiter(map(float, cells), np.float64, len(cells))
+    return None
+
+
+def _could_be_grouped(cells: Sequence[str]) -> bool:
+    return "." in "".join(cells) and all("," in _readings(cell) for cell in cells if "." in cell)
+
+
+def _readings(cell: str) -> dict[str, float]:
+    """The value of `cell` under each decimal mark that fits it."""
+    cell = cell.replace("\u2212", "-")
+    return {
+        mark: float(re.sub(rf"[^\deE+\-{mark}]", "", cell).replace(mark, "."))
+        for mark, form in _FORMS.items()
+        if form.fullmatch(cell)
+    }
+
+
+def _localised(table: Table, column: int) -> np.ndarray:
+    cells = table.columns[column]
+    readings = {cell: _readings(cell) for cell in dict.fromkeys(cells) if not is_missing(cell)}
+    marks = set(_FORMS)
+    for cell, values in readings.items():
+        marks &= set(values)
+        if not marks:
+            problem = (
+                "has another decimal mark than the rows above; write them all alike"
+                if values
+                else "is not a plain number; correct it or leave it empty"
+            )
+            raise _cell_error(table, cells.index(cell), column, problem)
+    mark = min(marks)
+    if len(marks) > 1:
+        unclear = next((cell for cell, v in readings.items() if v["."] != v[","]), None)
+        mark = mark if unclear is None else _settle(table, column, unclear)
+    return np.array([readings[cell][mark] if cell in readings else np.nan for cell in cells])
+
+
+def _settle(table: Table, column: int, cell: str) -> str:
+    """The decimal mark of a column whose own cells, such as `1,234`, fit both."""
+    shown = _marks_shown(table)
+    if "." in cell and "," not in shown:
+        return "."
+    if "," in cell and table.delimiter == ";" and "." not in shown:
+        return ","
+    if "," in cell and table.delimiter not in (";", "") and len(shown) == 1:
+        return min(shown)
+    values = " or ".join(f"{value:g}" for value in _readings(cell).values())
+    problem = f"could be {values}; write numbers with a decimal point and no thousands separator"
+    raise _cell_error(table, table.columns[column].index(cell), column, problem)
+
+
+def _marks_shown(table: Table) -> set[str]:
+    """The decimal marks that some cell among the table's first rows leaves no doubt about."""
+    if table not in _MARKS_SHOWN:
+        cells = {cell for column in table.columns for cell in column[:200]}
+        _MARKS_SHOWN[table] = {min(values) for values in map(_readings, cells) if len(values) == 1}
+    return _MARKS_SHOWN[table]
+
+
+def _cell_error(table: Table, row: int, column: int, problem: str) -> InputError:
+    cell, header = table.columns[column][row], table.headers[column]
+    within = f" in column {quoted(header)}" if header else ""
+    return table.error(row, f"{quoted(cell)}{within} {problem}")

@@ -1,0 +1,1 @@
+"""`Model`: lessons, predictions and scores on users' own data."""

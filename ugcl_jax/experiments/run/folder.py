@@ -1,0 +1,124 @@
+"""A run's folder: its results, and the checkpoint from which it resumes."""
+
+import hashlib
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tomli_w
+
+from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.errors import InputError
+from ugcl_jax.experiments.results import CHECKPOINT, REPORT, RESULTS
+from ugcl_jax.experiments.run.loop import Run
+from ugcl_jax.graphs.hashing import graph_hashes
+from ugcl_jax.plugins import method_file
+from ugcl_jax.storage import files as storage
+from ugcl_jax.version import __version__
+
+OUTPUTS = RESULTS, REPORT, "config.toml", "log.json", "matrix.png", "curve.png"
+TRIALS = ".trials"
+"""Holds a search's checkpoint; hidden, or a report would take it for an unfinished run."""
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Where a run is kept.
+
+    Attributes:
+        path: the folder.
+        identity: what must be unchanged for the run to resume, from `identity_of`.
+    """
+
+    path: Path
+    identity: dict[str, Any]
+
+    def resume(self) -> tuple[list[dict[str, Any]], Run | None]:
+        """The records of the finished runs, and the run that was under way."""
+        if not (self.path / CHECKPOINT).exists():
+            for name in OUTPUTS:
+                if (self.path / name).exists():
+                    raise InputError(
+                        f"{self.path} holds a {name} but no run to resume; choose another "
+                        "--out, or overwrite it with --restart"
+                    )
+            return [], None
+        about, run = storage.load(self.path / CHECKPOINT)
+        if changes := _changes(about["identity"], self.identity):
+            is_search = self.path.name == TRIALS
+            held = f"{self.path.parent} holds a search" if is_search else f"{self.path} holds a run"
+            raise InputError(
+                f"{held} with another {' and another '.join(changes)}; "
+                "choose another --out, or start afresh with --restart"
+            )
+        return about["finished"], None if run is None else Run(**run)
+
+    def save(self, finished: list[dict[str, Any]], run: Run | None) -> None:
+        """Commit the progress so far."""
+        about = {"identity": self.identity, "finished": finished}
+        storage.save(self.path / CHECKPOINT, about, None if run is None else vars(run))
+
+    def begin(self) -> None:
+        """Replace whatever run was here with one that has not started."""
+        self.save([], None)
+        for name in OUTPUTS:
+            (self.path / name).unlink(missing_ok=True)
+
+    def write(self, name: str, content: bytes) -> None:
+        """Write one of `OUTPUTS`."""
+        storage.write_file(self.path / name, content)
+
+    def write_config(self) -> None:
+        self.write("config.toml", tomli_w.dumps(self.identity["config"]).encode())
+
+
+def identity_of(config: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
+    """The config in its TOML form, and checksums of all else that results depend on."""
+    digest = hashlib.sha256(graph_hashes(dataset.graphs).tobytes())
+    for column in (dataset.labels, dataset.split, dataset.task, dataset.groups):
+        digest.update(repr(None if column is None else np.asarray(column).tolist()).encode())
+    files = filter(None, (method_file(method["name"]) for method in config["methods"]))
+    return {
+        "config": config,
+        "data": digest.hexdigest(),
+        "version": __version__,
+        "files": {str(file): hashlib.sha256(file.read_bytes()).hexdigest() for file in files},
+    }
+
+
+def new_folder(name: str) -> Path:
+    """A fresh folder under `runs/`, named for the data and the time."""
+    plain = "".join(c if c.isalnum() else "-" for c in Path(name).stem.lower())[:40]
+    stem = f"{plain}-{datetime.now():%Y%m%d-%H%M%S}"
+    for number in count(1):
+        path = Path("runs", stem if number == 1 else f"{stem}-{number}")
+        try:
+            path.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise InputError(f"{path} cannot be made ({error.strerror}); give --out") from None
+        break
+    return path
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    def flat(config: dict[str, Any]) -> dict[str, Any]:
+        tables = {name: t if isinstance(t, dict) else {"": t} for name, t in config.items()}
+        return {f"{n}.{key}".rstrip("."): v for n, t in tables.items() for key, v in t.items()}
+
+    old, new = flat(before["config"]), flat(now["config"])
+    # Data that has only moved is still the same data.
+    keys = sorted(k for k in old | new if old.get(k) != new.get(k) and k != "data.source")
+    changes = [f"config ({', '.join(keys)})"] if keys else []
+    if before["data"] != now["data"]:
+        changes.append("version of the data")
+    if before["version"] != now["version"]:
+        changes.append(f"package version ({before['version']}, now {now['version']})")
+    edited = [
+        file for file, digest in now["files"].items() if before["files"].get(file, digest) != digest
+    ]
+    return changes + [f"version of the method file {file}" for file in edited]

@@ -1,0 +1,230 @@
+"""Runs every method of a config on every seed and fold, saving after each task."""
+
+import os
+import platform
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from importlib.metadata import version
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from ugcl_jax import metrics
+from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.limits import check_classes
+from ugcl_jax.data.load import load
+from ugcl_jax.data.streams.stream import Stream, make_stream
+from ugcl_jax.errors import InputError, TrainingError
+from ugcl_jax.experiments.config import Config
+from ugcl_jax.experiments.report.pooling import compare
+from ugcl_jax.experiments.results import (
+    REPORT,
+    RESULTS,
+    RESULTS_FORMAT,
+    merged_protocol,
+    methods_of,
+    with_gaps,
+)
+from ugcl_jax.experiments.run.folder import RunFolder, identity_of
+from ugcl_jax.experiments.run.loop import Run, run_tasks
+from ugcl_jax.methods.contract import Learner, state_bytes
+from ugcl_jax.plugins import find_recipe, method_file
+from ugcl_jax.storage import files as storage
+from ugcl_jax.version import __version__
+
+
+class Experiment(NamedTuple):
+    """A config whose data, streams and learners have been built, and so checked.
+
+    Attributes:
+        config: in its TOML form.
+        streams: by seed and fold; the fold is None without folds.
+        learners: by label.
+    """
+
+    config: dict[str, Any]
+    dataset: Dataset
+    streams: dict[tuple[int, int | None], Stream]
+    learners: dict[str, Learner]
+
+    def devices(self) -> list[Any]:
+        """The devices that the learners use."""
+        return jax.devices()[: self.config["learner"].get("devices")]
+
+    def protocol(self) -> dict[str, Any]:
+        """The first stream's protocol, with the tasks and classes that any stream names."""
+        return merged_protocol([stream.protocol() for stream in self.streams.values()])
+
+
+def prepare(config: Config) -> Experiment:
+    """Build all that can be refused, before any training starts."""
+    recipes = {method.name: find_recipe(method.name) for method in config.methods}
+    dataset = load(config.data.source, config.data)
+    check_classes(dataset.labels, dataset.name, config.data)
+    folds = [None] if config.stream.folds is None else range(config.stream.folds)
+    streams = {
+        (seed, fold): make_stream(dataset, config.stream, seed, fold or 0)
+        for seed, fold in product(config.seeds, folds)
+    }
+    first = next(iter(streams.values()))
+    if len(first.protocol()["tasks_without_test_items"]) == len(first):
+        raise InputError(
+            f"{dataset.name} gives no {config.stream.score_on} item to score; mark some in the "
+            "split column, or give a class at least three items"
+        )
+    learners = {}
+    for method in config.methods:
+        learner = recipes[method.name](config.settings(method, dataset.scenario))
+        if not isinstance(learner, Learner):
+            raise InputError(f"the method {method.name} must return a Learner, as `trained` does")
+        learners[method.label] = learner
+    return Experiment(config.as_table(dataset.scenario), dataset, streams, learners)
+
+
+def run_experiment(
+    experiment: Experiment,
+    out: Path,
+    restart: bool = False,
+    progress: Callable[[str, int], None] = lambda label, tasks: None,
+) -> dict[str, Any]:
+    """Run what the folder `out` does not hold yet, and return the content of `results.json`.
+
+    Args:
+        experiment: from `prepare`.
+        out: is written by the first process of a cluster only.
+        restart: discard the run that `out` holds.
+        progress: is told a method's label and how many more tasks it has finished.
+    """
+    writes = jax.process_index() == 0
+    folder = RunFolder(out, identity_of(experiment.config, experiment.dataset))
+    jobs = list(product(experiment.streams.items(), experiment.learners.items()))
+    with storage.locked(out) if writes else nullcontext():
+        finished, run = ([], None) if restart else folder.resume()
+        _check_in_step(len(finished), 0 if run is None else len(run.matrix))
+        if writes:
+            if not finished and run is None:
+                folder.begin()
+            folder.write_config()
+        for record in finished:
+            progress(record["method"], len(record["matrix"]))
+        for ((seed, fold), stream), (label, learner) in jobs[len(finished) :]:
+            start = run or Run(learner.init(seed))
+            progress(label, len(start.matrix))
+            try:
+                for run in run_tasks(learner, stream, start):
+                    if len(run.matrix) == len(stream):
+                        finished.append(_record(label, seed, fold, run))
+                        run = None
+                    if writes:
+                        folder.save(finished, run)
+                    progress(label, 1)
+            except TrainingError as error:
+                where = f"{label}, seed {seed}" + ("" if fold is None else f", fold {fold}")
+                raise TrainingError(f"{where}, {error}") from error
+        results = _results(experiment, folder.identity, finished)
+        if writes:
+            _write_outputs(folder, results, finished)
+    return results
+
+
+def environment(devices: list[Any]) -> dict[str, Any]:
+    """The software and the devices that a run uses."""
+    return {
+        "ugcl_jax": __version__,
+        "python": platform.python_version(),
+        **{name: version(name) for name in ("jax", "flax", "optax", "numpy", "scipy")},
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu_cores": os.cpu_count(),
+        "devices": [device.device_kind for device in devices],
+        "processes": jax.process_count(),
+    }
+
+
+def _record(label: str, seed: int, fold: int | None, run: Run) -> dict[str, Any]:
+    return {
+        "method": label,
+        "seed": seed,
+        "fold": fold,
+        "ap": run.ap,
+        "af": run.af,
+        "matrix": list(run.matrix),
+        "seconds": round(run.seconds, 3),
+        "state_bytes": state_bytes(run.state),
+        "diagonal": metrics.diagonal(run.matrix),
+        "mean_ap": metrics.mean(metrics.curve(run.matrix)),
+        "pooled_accuracy": run.pooled["accuracy"],
+        "task_il_ap": metrics.average_performance(run.task_il_matrix),
+        "task_il_af": metrics.average_forgetting(run.task_il_matrix),
+        "task_il_matrix": list(run.task_il_matrix),
+        "per_class": run.pooled["per_class"],
+        "tasks": list(run.log),
+        "peak_memory_bytes": _peak_memory(),
+    }
+
+
+def _peak_memory() -> int | None:
+    """The most that this process has held so far. No single method can be charged with it."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def _results(
+    experiment: Experiment, identity: dict[str, Any], finished: list[dict[str, Any]]
+) -> dict[str, Any]:
+    methods = {}
+    for entry in experiment.config["methods"]:
+        label, records = entry["label"], (r for r in finished if r["method"] == entry["label"])
+        methods[label] = {
+            "uses_task_identity": experiment.learners[label].uses_task_identity,
+            "file_checksum": identity["files"].get(str(method_file(entry["name"]))),
+            "runs": [_without(r, "method", "tasks", "peak_memory_bytes") for r in records],
+        }
+    # Taken from the records, as a process that only resumes a run has not seen its peak.
+    peak = max(filter(None, (record["peak_memory_bytes"] for record in finished)), default=None)
+    results = {
+        "format": RESULTS_FORMAT,
+        "config": experiment.config,
+        "protocol": experiment.protocol() | {"data_checksum": identity["data"]},
+        "environment": environment(experiment.devices()) | {"peak_memory_bytes": peak},
+        "methods": methods,
+    }
+    return results | {"methods": {m.label: m.as_json() for m in with_gaps(methods_of(results))}}
+
+
+def _write_outputs(
+    folder: RunFolder, results: dict[str, Any], finished: list[dict[str, Any]]
+) -> None:
+    # Imported here because Matplotlib is slow to load, and only this step needs it.
+    from ugcl_jax.experiments.report.page import html_page
+    from ugcl_jax.experiments.run import pictures
+
+    log = [{key: record[key] for key in ("method", "seed", "fold", "tasks")} for record in finished]
+    folder.write(RESULTS, storage.json_bytes(results))
+    folder.write("log.json", storage.json_bytes(log))
+    folder.write("matrix.png", pictures.score_matrices(results))
+    folder.write("curve.png", pictures.accuracy_curves(results))
+    folder.write(REPORT, html_page(compare({folder.path: results})).encode(errors="replace"))
+
+
+def _without(record: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in record.items() if key not in keys}
+
+
+def _check_in_step(runs: int, tasks: int) -> None:
+    """Processes that resumed from different places would wait on each other for ever."""
+    if jax.process_count() > 1:
+        places = np.asarray(multihost_utils.process_allgather(np.array([runs, tasks])))
+        if (places != places[0]).any():
+            raise InputError(
+                "the processes see different checkpoints; put --out on storage that all can "
+                "read, or start afresh with --restart"
+            )

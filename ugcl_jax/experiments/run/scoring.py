@@ -1,0 +1,85 @@
+"""Scores a learner's state on the tasks so far. Only here does an item's task play a part."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ugcl_jax import metrics
+from ugcl_jax.data.streams.stream import Stream
+from ugcl_jax.errors import TrainingError
+from ugcl_jax.estimator.evaluation import class_scores
+from ugcl_jax.graphs.collection import BACKGROUND, Items, among
+from ugcl_jax.methods.contract import Learner, State
+
+
+class StageScores(NamedTuple):
+    """The scores after one task.
+
+    Attributes:
+        row: for each task, with the arg-max over all classes that the learner knows. For a
+            learner that uses task identity, it equals `task_il_row`.
+        task_il_row: for each task, with the arg-max over its own classes and the background.
+        pooled: `accuracy` and `per_class`, over the items of all tasks so far.
+    """
+
+    row: list[float | None]
+    task_il_row: list[float | None]
+    pooled: dict[str, Any]
+
+
+def score_stage(learner: Learner, state: State, stream: Stream, stage: int) -> StageScores:
+    """Score `state`, which has learnt the tasks up to number `stage`."""
+    items, masks = stream.scored(stage)
+    background = (BACKGROUND,) if items.scenario == "nodes-in-graphs" else ()
+    allowed = [names + background for names in stream.task_classes[: stage + 1]]
+    # A document's boxes are scored with every task, but only some of them are that task's own.
+    own = [mask & among(items.labels, names) for mask, names in zip(masks, allowed, strict=True)]
+
+    def row(groups: list[np.ndarray], answers: list[np.ndarray]) -> list[float | None]:
+        scores = [
+            metrics.task_score(stream.metric, items.labels[group], given, classes)
+            for group, given, classes in zip(groups, answers, stream.task_classes, strict=False)
+        ]
+        return scores + [None] * (len(stream) - len(scores))
+
+    if learner.for_task is None:
+        logits = _logits(learner, state, items)
+        told = [_best(logits[m], state.classes, c) for m, c in zip(own, allowed, strict=True)]
+        answers = _best(logits, state.classes, state.classes)
+        main = row(masks, [answers[mask] for mask in masks])
+    else:
+        told = []
+        for number, (mask, names) in enumerate(zip(own, allowed, strict=True)):
+            part = learner.for_task(state, number)
+            told.append(_best(_logits(learner, part, items.select(mask)), part.classes, names))
+        answers, main = _merged(own, told), row(own, told)
+    seen = tuple({name for names in allowed for name in names})
+    pooled = class_scores(items.labels, answers, seen)
+    return StageScores(main, row(own, told), {k: pooled[k] for k in ("accuracy", "per_class")})
+
+
+def _logits(learner: Learner, state: State, items: Items) -> np.ndarray:
+    if not len(items):
+        return np.empty((0, len(state.classes)))
+    logits = np.asarray(learner.score(state, items.unlabelled()))
+    if np.isnan(logits).any():
+        raise TrainingError("the model's scores are not numbers; check the scale of the features")
+    return logits
+
+
+def _best(logits: np.ndarray, columns: Sequence[str], allowed: Sequence[str]) -> np.ndarray:
+    """(K,) the allowed class with the highest logit; empty where the learner knows none."""
+    names = np.array(columns, object)
+    kept = np.flatnonzero(among(names, allowed))
+    if not len(kept):
+        return np.full(len(logits), "", object)
+    return names[kept[logits[:, kept].argmax(axis=1)]]
+
+
+def _merged(masks: list[np.ndarray], answers: list[np.ndarray]) -> np.ndarray:
+    """One answer for each item. A box that all tasks see is background only if all say so."""
+    merged = np.full(len(masks[0]), "", object)
+    for mask, given in zip(masks, answers, strict=True):
+        merged[mask] = np.where(among(merged[mask], ("", BACKGROUND)), given, merged[mask])
+    return merged

@@ -1,0 +1,168 @@
+"""Tries each method's settings on validation items, saving after each trial."""
+
+import time
+from collections.abc import Callable, Iterator
+from itertools import product
+from typing import Any, NamedTuple
+
+from ugcl_jax import metrics
+from ugcl_jax.data.streams.stream import Stream, make_stream
+from ugcl_jax.errors import InputError, TrainingError
+from ugcl_jax.experiments.config import Method
+from ugcl_jax.experiments.run.folder import identity_of
+from ugcl_jax.experiments.run.loop import run_stream
+from ugcl_jax.experiments.run.runner import Experiment, prepare
+from ugcl_jax.experiments.search import samplers
+from ugcl_jax.experiments.search.config import SearchConfig
+from ugcl_jax.experiments.search.folder import SearchFolder, Trial
+from ugcl_jax.experiments.search.samplers import Point
+from ugcl_jax.experiments.wording import assigned
+from ugcl_jax.methods.contract import Learner
+from ugcl_jax.methods.recipes import Recipe
+from ugcl_jax.plugins import find_recipe
+
+AP_DIGITS = 9
+"""Scores that differ only by the rounding of a sum are a tie."""
+
+
+class Search(NamedTuple):
+    """A search whose data and streams have been built, and so checked.
+
+    Attributes:
+        plain: the final run, with the plain settings in place of the winners'.
+        streams: those of each trial, by seed and fold. They score validation items.
+        recipes: by name.
+    """
+
+    config: SearchConfig
+    plain: Experiment
+    streams: dict[tuple[int, int | None], Stream]
+    recipes: dict[str, Recipe]
+
+    def identity(self) -> dict[str, Any]:
+        """What must be unchanged for the search to resume."""
+        tables = self.plain.config | {"search": self.config.as_table()}
+        return identity_of(tables, self.plain.dataset)
+
+
+def prepare_search(config: SearchConfig) -> Search:
+    """Build all that can be refused, before any training starts."""
+    plain = prepare(config.run)
+    # The split is the final run's for the same seed and fold, whose test items stay unseen.
+    options = config.run.stream.model_copy(update={"score_on": "valid"})
+    first = config.options.first_folds
+    folds = [None] if options.folds is None else range(options.folds)[:first]
+    streams = {
+        (seed, fold): make_stream(plain.dataset, options, seed, fold or 0)
+        for seed, fold in product(config.options.seeds, folds)
+    }
+    for stream in streams.values():
+        if len(stream.protocol()["tasks_without_test_items"]) == len(stream):
+            raise InputError(
+                f"{plain.dataset.name} gives no validation item to choose settings on; "
+                "valid_share must be above 0, folds above 2, and a class have three items"
+            )
+    recipes = {method.name: find_recipe(method.name) for method in config.run.methods}
+    search = Search(config, plain, streams, recipes)
+    if config.options.sampler == "grid":
+        for method in config.run.methods:
+            for point in _points(config, method.label, []):
+                _check_point(search, method, point)
+    return search
+
+
+def run_trials(
+    search: Search,
+    folder: SearchFolder,
+    restart: bool = False,
+    progress: Callable[[Trial], None] = lambda trial: None,
+) -> list[Trial]:
+    """Run the trials that the locked `folder` does not hold yet, and return all of them."""
+    trials = folder.open(restart)
+    for method in search.config.run.methods:
+        own = [trial for trial in trials if trial.method == method.label]
+        for point in _points(search.config, method.label, own):
+            trial = _trial(search, method, len(own) + 1, point)
+            own.append(trial)
+            trials.append(trial)
+            folder.save(trials)
+            progress(trial)
+    return trials
+
+
+def winners(trials: list[Trial]) -> dict[str, Trial]:
+    """Each label's trial of the highest AP; of equals, the first."""
+    best: dict[str, Trial] = {}
+    for trial in sorted(trials, key=lambda trial: -(trial.valid_ap or 0)):
+        if trial.error is None:
+            best.setdefault(trial.method, trial)
+    return best
+
+
+def failures(trials: list[Trial]) -> dict[str, str]:
+    """The first reason of each label whose trials all failed."""
+    lost = {trial.method for trial in trials} - winners(trials).keys()
+    return {t.method: str(t.error) for t in trials if t.method in lost and t.number == 1}
+
+
+def final_experiment(search: Search, trials: list[Trial]) -> Experiment:
+    """The run of the winners and of the methods that were not searched; failures are left out."""
+    points = {label: trial.settings for label, trial in winners(trials).items()}
+    failed = failures(trials)
+    methods = tuple(
+        _at(method, points.get(method.label, {}))
+        for method in search.config.run.methods
+        if method.label not in failed
+    )
+    config = search.config.run.model_copy(update={"methods": methods})
+    return search.plain._replace(
+        config=config.as_table(search.plain.dataset.scenario),
+        learners={method.label: _learner(search, method) for method in methods},
+    )
+
+
+def _points(config: SearchConfig, label: str, done: list[Trial]) -> Iterator[Point]:
+    """The points still to try. The caller adds each one's trial to `done` before the next."""
+    space, count = config.spaces[label], config.trials(label)
+    if config.options.sampler == "grid":
+        yield from samplers.grid(space, count)[len(done) :]
+        return
+    while len(done) < count:
+        point = samplers.bayesian(space, count, [(t.settings, t.valid_ap) for t in done])
+        if point is None:
+            return
+        yield point
+
+
+def _check_point(search: Search, method: Method, point: Point) -> None:
+    """Each value is valid on its own, but the method may refuse it, or refuse them together."""
+    try:
+        _learner(search, _at(method, point))
+    except InputError as error:
+        raise InputError(
+            f"{method.label} cannot be tried with {assigned(point)}: {error}"
+        ) from None
+    except Exception:  # Its trial meets the same fault, and records it.
+        pass
+
+
+def _trial(search: Search, method: Method, number: int, point: Point) -> Trial:
+    start, ap, reason = time.perf_counter(), None, None
+    try:
+        learner = _learner(search, _at(method, point))
+        scores = [run_stream(learner, s, seed).ap for (seed, _), s in search.streams.items()]
+        ap = round(metrics.mean(scores) or 0.0, AP_DIGITS)
+    except (TrainingError, InputError) as error:
+        reason = str(error)
+    except Exception as error:  # A user's method may raise anything.
+        reason = f"{type(error).__name__}: {error}"
+    return Trial(method.label, number, point, ap, round(time.perf_counter() - start, 3), reason)
+
+
+def _at(method: Method, point: Point) -> Method:
+    return method.model_copy(update={"settings": method.settings | point})
+
+
+def _learner(search: Search, method: Method) -> Learner:
+    settings = search.config.run.settings(method, search.plain.dataset.scenario)
+    return search.recipes[method.name](settings)

@@ -1,0 +1,1 @@
+"""What an item is, and so how it is fed, gathered, stored and hashed."""

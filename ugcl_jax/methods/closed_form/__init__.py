@@ -1,0 +1,1 @@
+"""Methods whose readout is solved exactly."""

@@ -1,0 +1,120 @@
+"""Chooses a readout's shrinkage and temperature without old data.
+
+Every example enters the moments. A bounded sample of their vectors is kept by content hash, so
+it does not depend on the order of lessons. Each is scored by the readout solved without it
+and its copies.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from ugcl_jax.graphs.collection import csr, offsets_of
+from ugcl_jax.models.readouts.leave_one_out import Solver
+
+SAMPLE_SIZE = 2048
+LEAST_PER_CLASS = 16
+"""The classes share `SAMPLE_SIZE` vectors equally, but each may keep at least so many."""
+
+LEAST_PROBES = 10
+DEFAULT_SHRINKAGE = 0.1
+"""With fewer than `LEAST_PROBES` examples to leave out, nothing is chosen and this is used."""
+
+SHARPNESSES = np.geomspace(0.02, 50, 24)
+RIVALS = 6
+TIE = 1e-3
+"""Losses this close count as equal, and the larger shrinkage wins: it is safer from rounding."""
+
+
+class Search(NamedTuple):
+    """The range in which the shrinkage is chosen."""
+
+    least: float = 1e-8
+    most: float = 10.0
+
+
+class Sample(NamedTuple):
+    """(M, D) vectors with their (M,) class numbers, numbers of copies and content hashes."""
+
+    vectors: np.ndarray
+    labels: np.ndarray
+    copies: np.ndarray
+    hashes: np.ndarray
+
+
+def sample_of(parts: list[Sample], classes: int) -> Sample:
+    """In each class, the distinct examples of lowest hash, each as the mean of its copies."""
+    labels, copies, hashes = (
+        np.concatenate(column) for column in list(zip(*parts, strict=True))[1:]
+    )
+    order = np.lexsort((hashes, labels))
+    labels, copies, hashes = labels[order], copies[order], hashes[order]
+    is_first = np.r_[True, (labels[1:] != labels[:-1]) | (hashes[1:] != hashes[:-1])]
+    groups = np.cumsum(is_first)
+    ranks = groups - groups[np.searchsorted(labels, labels)]
+    kept = ranks < max(SAMPLE_SIZE // classes, LEAST_PER_CLASS)
+    starts = np.flatnonzero(is_first[kept])
+    totals = np.add.reduceat(copies[kept], starts)
+    shares = copies[kept] / np.repeat(totals, np.diff(np.r_[starts, kept.sum()]))
+    means = csr(shares, order[kept], np.r_[starts, kept.sum()], len(order)).astype(
+        parts[0].vectors.dtype
+    )
+    spans = pairwise(offsets_of([len(part.labels) for part in parts]))
+    vectors = sum(
+        means[:, slice(*span)] @ part.vectors for span, part in zip(spans, parts, strict=True)
+    )
+    return Sample(np.asarray(vectors), labels[kept][starts], totals, hashes[kept][starts])
+
+
+def choose_for_classes(solver: Solver, labels: np.ndarray, search: Search) -> tuple[float, float]:
+    """The shrinkage and inverse temperature b of least leave-one-out Brier score.
+
+    Probabilities are softmax(b * output), and all classes count equally. The
+    Brier score is bounded, so a few outlying graphs cannot decide.
+    """
+    weights = 1 / np.bincount(labels)[labels]
+
+    @cache
+    def loss_and_scale(shrinkage: float) -> tuple[float, float]:
+        outputs = solver.held_out(shrinkage)
+        rivals = np.argsort(-outputs, axis=1)[:, :RIVALS].T
+        outputs = np.take_along_axis(outputs.T, rivals, axis=0)
+        outputs -= outputs[0]
+        scales = SHARPNESSES / (np.median(-outputs[1]) or 1.0)
+        chances = np.exp(np.maximum(scales[:, None, None] * outputs, -50))
+        chances /= chances.sum(axis=1, keepdims=True)
+        briers = 1 + (chances * (chances - 2 * (rivals == labels))).sum(axis=1)
+        losses = briers @ weights / weights.sum()
+        # Where every probe is right, this keeps confidence from running to certainty.
+        best = np.flatnonzero(losses <= losses.min() + TIE / 10)[0]
+        return float(losses[best]), float(scales[best])
+
+    shrinkage = _least(lambda shrinkage: loss_and_scale(shrinkage)[0], search)
+    return shrinkage, loss_and_scale(shrinkage)[1]
+
+
+def choose_for_targets(solver: Solver, targets: np.ndarray, search: Search) -> float:
+    """The shrinkage of least leave-one-out absolute error."""
+
+    def log_error(shrinkage: float) -> float:
+        return float(np.log(np.abs(solver.held_out(shrinkage)[:, 0] - targets).mean() + 1e-30))
+
+    return _least(log_error, search)
+
+
+def _least(loss: Callable[[float], float], search: Search) -> float:
+    """The shrinkage of least loss: by powers of ten, then half a power each way."""
+    if search.least == search.most:
+        return search.least
+    low, high = np.log10(search)
+    losses = {float(power): loss(10.0**power) for power in np.arange(high, low - 0.1, -1)}
+
+    def best() -> float:
+        return max(power for power in losses if losses[power] <= min(losses.values()) + TIE)
+
+    near = best() - 0.5, best() + 0.5
+    losses |= {power: loss(10.0**power) for power in near if low - 0.1 < power < high}
+    return 10.0 ** best()

@@ -1,0 +1,1 @@
+"""Stored examples: buffers, and the choice of what they keep."""

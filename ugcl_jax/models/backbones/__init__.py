@@ -1,0 +1,1 @@
+"""Trained networks: backbones, and the pooling and head that make them classifiers."""

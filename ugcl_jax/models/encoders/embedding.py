@@ -1,0 +1,172 @@
+"""Runs an encoder over host graphs, without doing any work twice."""
+
+import hashlib
+import os
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import groupby, islice
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from ugcl_jax.graphs.batching import Packed, batches, fill, take_rows
+from ugcl_jax.graphs.collection import GraphSet, Items
+from ugcl_jax.graphs.compiling import quick_jit
+from ugcl_jax.graphs.cycles import LARGEST_COUNTED
+from ugcl_jax.graphs.devices import over_shards, place, shard_count, whole
+from ugcl_jax.graphs.hashing import graph_hashes, item_hashes, quotient, shape_hashes
+from ugcl_jax.graphs.spectral import radius_bounds
+from ugcl_jax.models.backbones.network import Params
+from ugcl_jax.models.encoders.hubs import hub_mask, with_hubs
+from ugcl_jax.models.encoders.reservoir_encoder import Encoded, Encoder, ReservoirEncoder
+
+SLAB_NODES = 65_536
+"""Colours are refined for so many nodes at a time, which a CPU's cache holds."""
+
+REMEMBERED_BYTES = 256 * 2**20
+
+
+class Embedded(NamedTuple):
+    """(K, D) vectors, (K,) the `Status` of each item's graph, and (K,) its content hash."""
+
+    vectors: np.ndarray
+    status: np.ndarray
+    hashes: np.ndarray
+
+
+# For each encoder with its parameters, the results so far by the hash of the graph.
+_remembered: OrderedDict[tuple[Encoder, bytes], dict[int, Embedded]] = OrderedDict()
+
+
+def embed(encoder: Encoder, params: Params, items: Items, mesh: Mesh | None = None) -> Embedded:
+    """The vectors of `items`, with their graphs dealt among the devices of `mesh`.
+
+    The vectors of graphs are remembered by content, up to `REMEMBERED_BYTES`, so that later
+    stages, folds and methods with the same encoder do not compute them again.
+    """
+    items = items.compact()
+    if not items.are_graphs:
+        vectors, status = encode(encoder, params, items.graphs, mesh, nodes=items.index)
+        return Embedded(vectors, status[items.owners], item_hashes(items))
+    table, hashes = _table(encoder, params), graph_hashes(items.graphs)
+    missing = {code: at for at, code in enumerate(hashes.tolist()) if code not in table}
+    if missing:
+        graphs = items.graphs.take(np.array(list(missing.values())))
+        shapes = np.concatenate([shape_hashes(slab) for slab in _slabs(graphs)])
+        rows = map(Embedded, *encode(encoder, params, graphs, mesh), shapes)
+        table.update(zip(missing, rows, strict=True))
+    columns = zip(*(table[code] for code in hashes[items.index].tolist()), strict=True)
+    while sum(map(_size, _remembered.values())) > REMEMBERED_BYTES:
+        _remembered.popitem(last=False)
+    return Embedded._make(map(np.array, columns))
+
+
+def forget_embeddings() -> None:
+    """Free the vectors that `embed` remembers."""
+    _remembered.clear()
+
+
+def encode(
+    encoder: Encoder,
+    params: Params,
+    graphs: GraphSet,
+    mesh: Mesh | None = None,
+    nodes: np.ndarray | None = None,
+) -> Encoded:
+    """A vector for each of `nodes`, or else for each graph; and the status of each graph."""
+    wanted = np.arange(len(graphs)) if nodes is None else nodes
+    counts = None
+    if nodes is None:
+        graphs, counts = _merged(graphs)
+    # Graphs of similar radius settle in the same step, so no batch waits for one of them.
+    order = (
+        np.argsort(radius_bounds(graphs), kind="stable") if len(graphs) > 1 else np.zeros(1, int)
+    )
+    packs = batches(graphs, order=order)
+    if nodes is None and isinstance(encoder, ReservoirEncoder) and (hubs := hub_mask(graphs)).any():
+        packs = ((members, with_hubs(packed, hubs)) for members, packed in packs)
+    places = np.full((len(graphs) if nodes is None else graphs.node_count) + 1, -1)
+    places[wanted] = np.arange(len(wanted))
+    vectors, status = None, np.zeros(len(graphs), int)
+    for members, sources, encoded in _encoded_batches(encoder, params, packs, counts, mesh):
+        if vectors is None:
+            vectors = np.empty((len(wanted), encoded.vectors.shape[1]), np.float32)
+        targets = places[members if nodes is None else sources]
+        vectors[targets[targets >= 0]] = encoded.vectors[np.flatnonzero(targets >= 0)]
+        status[members] = encoded.status[: len(members)]
+    return Encoded(vectors, status)
+
+
+def _merged(graphs: GraphSet) -> tuple[GraphSet, np.ndarray]:
+    """The quotient of each graph, and how many nodes each of its nodes stands for.
+
+    Merging would change the cycles, so graphs in which those are counted stay as they are.
+    """
+    # NumPy and SciPy release the interpreter's lock, so threads share the work.
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        parts = list(pool.map(partial(quotient, larger_than=LARGEST_COUNTED), _slabs(graphs)))
+    counts = np.concatenate([np.bincount(part.classes) for part in parts]).astype(np.float32)
+    return GraphSet.concatenate([part.graphs for part in parts]), counts
+
+
+def _slabs(graphs: GraphSet) -> Iterator[GraphSet]:
+    for slab in fill(graphs.sizes[:, None], np.array([SLAB_NODES]), min(len(graphs), 4096)):
+        yield graphs.take(slab[slab >= 0])
+
+
+def _encoded_batches(
+    encoder: Encoder,
+    params: Params,
+    packs: Iterator[tuple[np.ndarray, Packed]],
+    counts: np.ndarray | None,
+    mesh: Mesh | None,
+) -> Iterator[tuple[np.ndarray, np.ndarray, Encoded]]:
+    """Each batch's graphs, the host node in each of its slots, and its results."""
+    shards, params = shard_count(mesh), place(params, mesh)
+    pending: deque[tuple[list[Any], Encoded]] = deque()
+
+    def finished(unread: int) -> Iterator[tuple[np.ndarray, np.ndarray, Encoded]]:
+        while len(pending) > unread:
+            group, results = pending.popleft()
+            parts = (np.split(np.asarray(part), shards) for part in results)
+            for (members, packed), *encoded in zip(group, *parts, strict=False):
+                yield members, packed.sources, Encoded(*encoded)
+
+    def shape(batch: Any) -> list[tuple[int, ...]]:
+        return [leaf.shape for leaf in jax.tree.leaves(batch[1])]
+
+    for _, alike in groupby(packs, shape):
+        while group := list(islice(alike, shards)):
+            # A device without a batch of its own repeats the last.
+            dealt = [packed for _, packed in group + group[-1:] * (shards - len(group))]
+            graph, plan, sources = jax.tree.map(lambda *parts: np.stack(parts), *dealt)
+            inputs = graph, plan, None if counts is None else take_rows(counts, sources)
+            pending.append((group, _apply(encoder, mesh, params, place(inputs, mesh, axis=0))))
+            yield from finished(unread=2)
+    yield from finished(unread=0)
+
+
+@partial(quick_jit, static_argnums=(0, 1))
+def _apply(encoder: Encoder, mesh: Mesh | None, params: Params, shards: Any) -> Encoded:
+    def on_shard(params: Params, shard: Any) -> Encoded:
+        with jax.default_matmul_precision("float32"):
+            return encoder.apply(params, *shard)
+
+    return whole(over_shards(on_shard, mesh, params, shards), mesh)
+
+
+def _table(encoder: Encoder, params: Params) -> dict[int, Embedded]:
+    digest = hashlib.blake2b()
+    for leaf in jax.tree.leaves(params):
+        digest.update(np.asarray(leaf).tobytes())
+    key = encoder, digest.digest()
+    _remembered[key] = _remembered.pop(key, {})
+    return _remembered[key]
+
+
+def _size(table: dict[int, Embedded]) -> int:
+    return len(table) * next(iter(table.values())).vectors.nbytes if table else 0

@@ -1,0 +1,208 @@
+"""The encoders of `analytic`: wide random features of each item's surroundings, one a scenario.
+
+Their constants were chosen on the validation items of a dozen data sets at once.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ugcl_jax.graphs.collection import GraphSet
+from ugcl_jax.graphs.cycles import cycle_counts
+from ugcl_jax.graphs.padded import GraphsTuple, Plan, adjacency, project, row_sums
+from ugcl_jax.graphs.pooling import sum_pool
+from ugcl_jax.graphs.sparse import SparseMatrix, multiply
+from ugcl_jax.models.backbones.layers import propagate
+from ugcl_jax.models.backbones.network import Params, host_generator
+from ugcl_jax.models.encoders.reservoir import Reservoir
+from ugcl_jax.models.encoders.reservoir_encoder import Encoded, pooled
+
+FITTED_NODES = 4096
+"""Scales are estimated from about so many of the first task's nodes."""
+
+LEAST_SHARED = 2e-3
+"""Features count as ids if another node has a given one of a node's less often than this."""
+
+PLAIN_COLUMNS = 96
+"""Up to so many features are also pooled as they are; more are first projected to this width."""
+
+
+@dataclass(frozen=True)
+class GraphFeatures:
+    """A small reservoir, a wide random layer over each node and its neighbours, and poolings.
+
+    The reservoir reads a node's features, degree and short cycles, and averages over neighbours,
+    so it settles on graphs of any size. Parts of the wide layer are pooled by their sum, which can
+    count, by their mean and their sum over the root of the size, which compare unequal graphs, and
+    by their maximum, which can detect. The inputs themselves and the graph's size are appended.
+    """
+
+    width: int = 640
+    reservoir: ClassVar[Reservoir] = Reservoir(units=128, spectral_radius=0.5)
+
+    def fit(self, key: jax.Array, graphs: GraphSet) -> Params:
+        rng, units = host_generator(key), self.reservoir.units
+        sample = _sample(graphs)
+        mean = sample.mean(axis=0)
+        gains = np.geomspace(0.5, 3, units)
+        kernel = rng.normal(size=(graphs.width, units)) * gains / (_spread(sample) or 1)
+        # Rows for the log-degree, the four cycle counts and a constant.
+        structure = rng.normal(size=(6, units)) * gains * np.c_[[0.6, *[0.12] * 4, 1]]
+        typical = np.tanh((sample - mean) @ kernel + structure[-1])
+        wide = rng.normal(size=(2 * units, self.width)) / max(_spread(typical), 4)
+        gains = rng.permutation(np.geomspace(0.3, 2, self.width))
+        plain = np.eye(graphs.width, min(graphs.width, PLAIN_COLUMNS))
+        if graphs.width > PLAIN_COLUMNS:
+            plain = rng.normal(size=plain.shape)
+        structure[-1] -= mean @ kernel + structure[0]
+        return _float32(
+            kernel=kernel,
+            structure=structure,
+            recurrent=self.reservoir.init(key, 0)["recurrent"],
+            centre=typical.mean(axis=0),
+            wide=wide * gains,
+            bias=rng.normal(size=self.width) * 0.7 * gains,
+            plain=plain,
+        )
+
+    def apply(
+        self, params: Params, graph: GraphsTuple, plan: Plan | None = None, counts: Any = None
+    ) -> Encoded:
+        links = adjacency(graph, plan)
+        degrees = row_sums(replace(links, values=jnp.abs(links.values)))[:, None]
+        counts = jnp.ones(len(degrees)) if counts is None else counts
+        totals = sum_pool(graph, counts[:, None] * jnp.hstack([degrees * 0 + 1, degrees]), plan)
+        cycles = cycle_counts(graph, plan, totals[:, 0])
+        structure = jnp.hstack([jnp.log1p(degrees), jnp.log1p(cycles), jnp.ones_like(degrees)])
+
+        drive = project(graph.nodes, params["kernel"]) + structure @ params["structure"]
+        means = _normalised(links)
+        states, _, status = self.reservoir.settle(params["recurrent"], drive, means, graph, plan)
+        states -= params["centre"]
+        around = multiply(means, states) * jnp.sqrt(jnp.minimum(degrees, 1e4))
+        wide = jnp.tanh(jnp.hstack([states, around]) @ params["wide"] + params["bias"])
+
+        plain = jnp.hstack([project(graph.nodes, params["plain"]), structure[:, :-1]])
+        few = self.width * 3 // 10
+        sums, sizes = pooled("sum", graph, wide, plan, counts), jnp.maximum(totals[:, :1], 1)
+        by_size = sums[:, few:], sums[:, :few] / jnp.sqrt(sizes), sums[:, few : 2 * few] / sizes
+        parts = [("max", wide[:, few : 2 * few])]
+        parts += [(pooling, plain) for pooling in ("sum", "mean", "max")]
+        vectors = [pooled(pooling, graph, values, plan, counts) for pooling, values in parts]
+        return Encoded(jnp.hstack([*by_size, *vectors, totals, jnp.log1p(totals)]), status)
+
+
+@dataclass(frozen=True)
+class DiffusionFeatures:
+    """For one large graph: a random projection, diffused with restart, through a ReLU.
+
+    Each step is h <- (1 - r) D^-1/2 (A + I) D^-1/2 h + r h_0. A restart r of 0.25 keeps a node
+    recognisable as the graph grows around it. Features that no two nodes share, such as hashed
+    ids, say nothing until they have spread, and get no restart.
+    """
+
+    width: int = 1280
+    steps: ClassVar[int] = 4
+
+    def fit(self, key: jax.Array, graphs: GraphSet) -> Params:
+        used = (_sample(graphs) != 0) * 1.0
+        shared = used.sum(axis=0) @ (used.sum(axis=0) - 1) / max(used.sum() * (len(used) - 1), 1)
+        params = _projection(host_generator(key), graphs, self.width)
+        return params | _float32(restart=0.25 if shared > LEAST_SHARED else 0)
+
+    def apply(
+        self, params: Params, graph: GraphsTuple, plan: Plan | None = None, counts: Any = None
+    ) -> Encoded:
+        links, restart = adjacency(graph, plan), params["restart"]
+        degrees = row_sums(links)
+        own = project(graph.nodes, params["kernel"])
+        own *= _inverse_lengths(params, own)
+
+        def spread(step: int, states: jax.Array) -> jax.Array:
+            return (1 - restart) * propagate(links, states, degrees) + restart * own
+
+        return _rectified(params, graph, jax.lax.fori_loop(0, self.steps, spread, own))
+
+
+@dataclass(frozen=True)
+class NeighbourFeatures:
+    """For nodes of many graphs: a ReLU of a random projection of a node and its neighbours' mean.
+
+    Where edges have kinds, such as left, right, above and below, each unit sees one kind.
+    """
+
+    width: int = 2048
+    neighbour_weight: ClassVar[float] = 0.6
+
+    def fit(self, key: jax.Array, graphs: GraphSet) -> Params:
+        rng = host_generator(key)
+        params = _projection(rng, graphs, self.width)
+        kinds = 1 if graphs.edge_kinds is None else int(graphs.edge_kinds.max(initial=1))
+        shape = min(kinds, self.width), graphs.width, self.width // min(kinds, self.width)
+        return params | _float32(neighbours=rng.normal(size=shape) * params["kernel"].std())
+
+    def apply(
+        self, params: Params, graph: GraphsTuple, plan: Plan | None = None, counts: Any = None
+    ) -> Encoded:
+        links = adjacency(graph, plan)
+        own = project(graph.nodes, params["kernel"])
+        lengths = _inverse_lengths(params, own)
+        kinds = graph.edges.get("kind", 1) if isinstance(graph.edges, dict) else 1
+        around = []
+        for kind, kernel in enumerate(params["neighbours"], 1):
+            means = _normalised(replace(links, values=links.values * (kinds == kind)))
+            around.append(multiply(means, lengths * project(graph.nodes, kernel)))
+        around.append(jnp.zeros((len(own), self.width % len(around))))
+        return _rectified(params, graph, lengths * own + self.neighbour_weight * jnp.hstack(around))
+
+
+def _projection(rng: np.random.Generator, graphs: GraphSet, width: int) -> Params:
+    """A kernel that gives outputs of order one, and biases.
+
+    Mostly-zero features, such as words, are compared by direction, and `is_bag` says so. For
+    others the length matters, and random biases let the units tell it.
+    """
+    sample = _sample(graphs)
+    is_bag = np.mean(sample == 0) > 0.5
+    length = np.sqrt(np.square(sample).sum(axis=1).mean()) or 1
+    return _float32(
+        kernel=rng.standard_normal((graphs.width, width), np.float32) / length,
+        bias=0.7 * (np.ones(width) if is_bag else rng.normal(size=width)),
+        is_bag=is_bag,
+    )
+
+
+def _inverse_lengths(params: Params, states: jax.Array) -> jax.Array:
+    squares = jnp.einsum("nh,nh->n", states, states)[:, None] / states.shape[1]
+    return jnp.where((params["is_bag"] > 0) & (squares > 0), jax.lax.rsqrt(squares), 1)
+
+
+def _rectified(params: Params, graph: GraphsTuple, states: jax.Array) -> Encoded:
+    vectors = jax.nn.relu(states * _inverse_lengths(params, states) + params["bias"])
+    return Encoded(vectors, jnp.zeros(len(graph.n_node), jnp.int32))
+
+
+def _normalised(links: SparseMatrix) -> SparseMatrix:
+    """The matrix that takes the mean over neighbours."""
+    degrees = row_sums(replace(links, values=jnp.abs(links.values)))
+    return replace(links, values=links.values / jnp.where(degrees > 0, degrees, 1)[links.rows])
+
+
+def _sample(graphs: GraphSet) -> np.ndarray:
+    """Evenly spaced rows of features, dense; a row of zeros if there is no node."""
+    count = min(FITTED_NODES, max(2**22 // max(graphs.width, 1), 1))
+    rows = graphs.features[:: graphs.node_count // count + 1]
+    rows = rows if isinstance(rows, np.ndarray) else rows.toarray()
+    return rows if len(rows) else np.zeros((1, graphs.width), np.float32)
+
+
+def _spread(rows: np.ndarray) -> float:
+    """The root of the total variance."""
+    return float(np.sqrt(rows.var(axis=0, dtype=np.float64).sum()))
+
+
+def _float32(**values: Any) -> Params:
+    return {name: np.asarray(value, np.float32) for name, value in values.items()}

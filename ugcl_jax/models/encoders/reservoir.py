@@ -1,0 +1,111 @@
+"""The graph echo state network of *Continual Learning with Graph Reservoirs*."""
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ugcl_jax.graphs.padded import GraphsTuple, Plan, adjacency, node_owners, project
+from ugcl_jax.graphs.sparse import SparseMatrix, multiply
+from ugcl_jax.models.backbones.network import Params, host_generator
+from ugcl_jax.models.encoders.hubs import hub_update
+
+
+class Status(IntEnum):
+    """How a graph's iteration ended."""
+
+    CONVERGED = 0
+    OUT_OF_STEPS = 1
+    NOT_FINITE = 2
+
+
+class FixedPoint(NamedTuple):
+    """(N, H) node states, and for each graph (G,) the steps that it took and its `Status`."""
+
+    states: Any
+    steps: Any
+    status: Any
+
+
+@dataclass(frozen=True)
+class Reservoir:
+    """From h = 0, repeats h_v <- tanh(x_v W_in + (sum of w h_u over edges u -> v) W / radius).
+
+    Attributes:
+        units: H.
+        spectral_radius: of W. Below 1, and with `radius` that of the adjacency, the paper's
+            necessary condition for a unique fixed point holds.
+        input_scale: W_in is uniform between plus and minus this.
+        tolerance: a graph stops when none of its states changes by as much. It then stays as it
+            is, so no result depends on the other graphs in a batch.
+        max_steps: the cap on the iteration.
+    """
+
+    units: int = 256
+    spectral_radius: float = 0.9
+    input_scale: float = 1.0
+    tolerance: float = 1e-4
+    max_steps: int = 100
+
+    def init(self, key: jax.Array, features: int) -> Params:
+        """Random weights, drawn on the host: TPUs have no eigenvalue routine."""
+        rng = host_generator(key)
+        recurrent = rng.uniform(-1, 1, (self.units, self.units))
+        recurrent *= self.spectral_radius / np.abs(np.linalg.eigvals(recurrent)).max()
+        inputs = self.input_scale * rng.uniform(-1, 1, (features, self.units))
+        return {"input": inputs.astype(np.float32), "recurrent": recurrent.astype(np.float32)}
+
+    def apply(
+        self, params: Params, graph: GraphsTuple, radius: Any, plan: Plan | None = None
+    ) -> FixedPoint:
+        """Iterate to the fixed point. Jittable, but without reverse-mode gradients.
+
+        Args:
+            params: from `init`.
+            graph: with (N, F) node features.
+            radius: the adjacency's spectral radius: one for all graphs, or (G,) each graph's own.
+            plan: optional, for speed. If it names hubs, each step ends with a `hub_update`.
+        """
+        links = adjacency(graph, plan)
+        radii = jnp.broadcast_to(jnp.where(radius > 0, radius, 1), len(graph.n_node))
+        links = replace(links, values=links.values / radii[node_owners(graph, plan)[links.rows]])
+        with jax.default_matmul_precision("float32"):
+            drive = project(graph.nodes, params["input"])
+        return self.settle(params["recurrent"], drive, links, graph, plan)
+
+    def settle(
+        self,
+        recurrent: jax.Array,
+        drive: jax.Array,
+        links: SparseMatrix,
+        graph: GraphsTuple,
+        plan: Plan | None = None,
+    ) -> FixedPoint:
+        """The fixed point of h = tanh(drive + links h recurrent), for each of `graph`'s graphs."""
+        owners, count = node_owners(graph, plan), len(graph.n_node)
+        update_hubs = hub_update(recurrent, drive, links, plan)
+
+        def largest_by_graph(change: jax.Array) -> jax.Array:
+            by_node = jnp.abs(change).max(axis=1)
+            return jax.ops.segment_max(by_node, owners, count, indices_are_sorted=True)
+
+        def advance(carry: Any) -> Any:
+            states, steps, moving = carry
+            updated = jnp.tanh(drive + multiply(links, states) @ recurrent)
+            updated = update_hubs(jnp.where(moving[owners, None], updated, states), moving)
+            return updated, steps + moving, largest_by_graph(updated - states) >= self.tolerance
+
+        def unfinished(carry: Any) -> jax.Array:
+            return carry[2].any() & (carry[1].max() < self.max_steps)
+
+        # Accelerators' default precision is too coarse to reach the tolerance.
+        with jax.default_matmul_precision("float32"):
+            first = update_hubs(jnp.tanh(drive), jnp.ones(count, bool))
+            start = first, jnp.ones(count, jnp.int32), largest_by_graph(first) >= self.tolerance
+            states, steps, moving = jax.lax.while_loop(unfinished, advance, start)
+        broken = jax.ops.segment_max(jnp.isnan(states.sum(axis=1)) * 1, owners, count) > 0
+        status = jnp.where(moving, Status.OUT_OF_STEPS, Status.CONVERGED)
+        return FixedPoint(states, steps, jnp.where(broken, Status.NOT_FINITE, status))

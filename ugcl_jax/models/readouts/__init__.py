@@ -1,0 +1,1 @@
+"""From vectors to scores: the trained head, and exact readouts from moments."""

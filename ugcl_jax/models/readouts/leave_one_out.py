@@ -1,0 +1,128 @@
+"""Linear readouts in closed form from moments: LDA, ridge classification and ridge regression.
+
+Each solves with S + shrinkage * m * I, where S is a scatter matrix and m its mean eigenvalue. One
+eigendecomposition gives the weights, and the exact leave-one-out outputs of any vector that is
+in the moments, for every shrinkage.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ugcl_jax.models.readouts.moments import Moments
+
+
+class Probes(NamedTuple):
+    """(K, D) vectors that the moments hold, their (K,) class numbers, and (K,) their copies there.
+
+    All copies of a probe are left out together, and its class must have something besides them.
+    """
+
+    vectors: np.ndarray
+    labels: np.ndarray
+    copies: np.ndarray
+
+
+class Solver(NamedTuple):
+    """A readout, for any shrinkage.
+
+    Attributes:
+        weights: `weights(shrinkage)` gives a (D, C) kernel and a (C,) bias, for vectors from which
+            `Moments.centre` has been subtracted.
+        held_out: `held_out(shrinkage)` gives, for each of K probes, the (K, C) outputs of the
+            readout that was solved without it.
+    """
+
+    weights: Callable[[float], tuple[np.ndarray, np.ndarray]]
+    held_out: Callable[[float], np.ndarray]
+
+
+def discriminant(moments: Moments, probes: Probes) -> Solver:
+    """LDA without priors: x' P mu_c - mu_c' P mu_c / 2, with P the shrunk precision."""
+    total, labels, copies = moments.counts.sum(), probes.labels, probes.copies[:, None]
+    inverse, basis = _spectrum(moments.scatter, moments.means.var(axis=0).mean())
+    means = (moments.means - moments.centre) @ basis
+    gaps = (probes.vectors - moments.means[labels]) @ basis
+    squares, own = np.square(gaps), (np.arange(len(labels)), labels)
+    growth = 1 / (1 - copies / moments.counts[labels, None])
+
+    def weights(shrinkage: float) -> tuple[np.ndarray, np.ndarray]:
+        directions = total * means * inverse(shrinkage)
+        return basis @ directions.T, -(directions * means).sum(axis=1) / 2
+
+    def held_out(shrinkage: float) -> np.ndarray:
+        # Leaving a probe out lowers the scatter by one rank, which Sherman and Morrison undo.
+        scaled = means * inverse(shrinkage)
+        leverage = (squares @ inverse(shrinkage))[:, None]
+        towards, products = gaps @ scaled.T, means @ scaled.T
+        between = np.diag(products) + np.diag(products)[:, None] - 2 * products
+        cross = leverage + towards[own][:, None] - towards
+        distances = 2 * cross - leverage + between[labels]
+        cross[own], distances[own] = (growth * leverage)[:, 0], (growth**2 * leverage)[:, 0]
+        distances += copies * growth * cross**2 / np.maximum(1 - copies * growth * leverage, 1e-12)
+        return -(total - copies) * distances / 2
+
+    return Solver(weights, held_out)
+
+
+def ridge_classifier(moments: Moments, probes: Probes) -> Solver:
+    """Ridge regression on one-hot targets, with an unpenalised bias."""
+    offsets = moments.means - moments.centre
+    cross = offsets.T * moments.counts
+    total = moments.counts.sum()
+    return _ridge(
+        moments.scatter + cross @ offsets,
+        cross,
+        moments.counts / total,
+        total,
+        probes._replace(vectors=probes.vectors - moments.centre),
+        probes.labels[:, None] == np.arange(len(moments.counts)),
+    )
+
+
+def ridge_regressor(moments: Moments, probes: Probes) -> Solver:
+    """Ridge regression of the last column on the others, from the moments of one class."""
+    scatter, centre = moments.scatter, moments.centre
+    inputs = probes._replace(vectors=probes.vectors[:, :-1] - centre[:-1])
+    total = moments.counts.sum()
+    return _ridge(
+        scatter[:-1, :-1], scatter[:-1, -1:], centre[-1:], total, inputs, probes.vectors[:, -1:]
+    )
+
+
+def _ridge(
+    scatter: np.ndarray,
+    cross: np.ndarray,
+    bias: np.ndarray,
+    total: float,
+    probes: Probes,
+    targets: np.ndarray,
+) -> Solver:
+    inverse, basis = _spectrum(scatter, 1.0)
+    cross, inputs = basis.T @ cross, probes.vectors @ basis
+    squares = np.square(inputs)
+
+    def weights(shrinkage: float) -> tuple[np.ndarray, np.ndarray]:
+        return basis @ (inverse(shrinkage)[:, None] * cross), bias
+
+    def held_out(shrinkage: float) -> np.ndarray:
+        residuals = targets - inputs @ (inverse(shrinkage)[:, None] * cross) - bias
+        leverage = probes.copies * (1 / total + squares @ inverse(shrinkage))
+        return targets - residuals / np.maximum(1 - leverage, 1e-12)[:, None]
+
+    return Solver(weights, held_out)
+
+
+def _spectrum(
+    scatter: np.ndarray, fallback: float
+) -> tuple[Callable[[float], np.ndarray], np.ndarray]:
+    """The eigenvalues of the shrunk inverse as a function of the shrinkage, and the eigenvectors.
+
+    Where each class is a single point the scatter is zero, and `fallback` stands in for its size.
+    """
+    # SciPy's routine has a thread pool of its own, which would compete with NumPy's.
+    values, basis = np.linalg.eigh(scatter)
+    values = np.maximum(values, 0)
+    size = max(values.mean(), 1e-9 * fallback) if values.any() else fallback or 1.0
+    return lambda shrinkage: 1 / (values + shrinkage * size), basis

@@ -1,0 +1,1 @@
+"""The saved formats, and their migrations."""

@@ -1,0 +1,195 @@
+"""Folders of JSON and safetensors that a kill, a full disk or a second writer leaves whole.
+
+One JSON file names the file of arrays and holds its checksum. New arrays go to a new file, and
+replacing the JSON file, which is atomic, commits them.
+"""
+
+import errno
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from filelock import FileLock, Timeout
+
+from ugcl_jax.errors import InputError
+from ugcl_jax.storage.encoding import decode, encode
+from ugcl_jax.version import __version__
+
+FORMAT = 1
+LOCK = ".lock"
+DIGITS = 16
+"""So many digits of their checksum name the arrays."""
+PROBE_BYTES = 2**16
+
+_MALFORMED = (
+    *(ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError),
+    safetensors.SafetensorError,
+)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Create `folder` and be its only writer. The same thread may enter again.
+
+    A new folder in which nothing gets written is removed again.
+    """
+    is_new = not os.path.lexists(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder.resolve() / LOCK, timeout=0, is_singleton=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"another process is writing to {folder}; wait for it to end") from None
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+    try:
+        yield
+    finally:
+        if is_new and [path.name for path in folder.iterdir()] == [LOCK]:
+            shutil.rmtree(folder, ignore_errors=True)
+        lock.release()
+
+
+def check_writable(path: Path, size: int = 0) -> None:
+    """Refuse now, before the work, a `path` at which `write_file` could not put `size` bytes."""
+    try:
+        if path.is_dir():
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+        if path.exists() and not path.is_file():
+            return
+        with _partial_file(path.resolve(), bytes(PROBE_BYTES)) as probe:
+            # Some network drives always report 0, and a truly full one has refused the probe.
+            if 0 < shutil.disk_usage(probe.parent).free < size - PROBE_BYTES:
+                raise OSError(errno.ENOSPC, f"it needs {size:,} free bytes")
+    except OSError as error:
+        raise _unwritable(path, error) from None
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Replace the file at `path` in one step, or else leave it as it was."""
+    try:
+        if path.exists() and not path.is_file():  # A device or a pipe must not be replaced.
+            path.write_bytes(content)
+        else:
+            with _partial_file(path.resolve(), content) as partial:
+                partial.replace(path.resolve())
+    except OSError as error:
+        raise _unwritable(path, error) from None
+
+
+def arrays_files(path: Path) -> set[Path]:
+    """The files of arrays, whole or not, that saves to `path` have left, and nobody else's."""
+    name = f"{path.stem}-{'[0-9a-f]' * DIGITS}.safetensors"
+    return {*path.parent.glob(name), *path.parent.glob(f".{name}.partial")}
+
+
+def json_bytes(value: Any) -> bytes:
+    """Indented JSON, in which NaN is refused."""
+    return json.dumps(value, indent=1, allow_nan=False).encode() + b"\n"
+
+
+def save(path: Path, about: dict[str, Any], content: Any) -> None:
+    """Write JSON values and a tree that `encode` takes, while the folder of `path` is `locked`."""
+    arrays: dict[str, np.ndarray] = {}
+    tree = encode(content, arrays)
+    packed = safetensors.numpy.save(arrays)
+    digest = hashlib.sha256(packed).hexdigest()
+    manifest = {"format": FORMAT, "version": __version__, "about": about}
+    manifest |= {"arrays": digest, "content": tree}
+    text = json_bytes(manifest | {"checksum": _checksum(manifest)})
+    file = _arrays_file(path, digest)
+    is_new = not file.exists()
+    write_file(file, packed)
+    try:
+        write_file(path, text)
+    except InputError:
+        if is_new:
+            file.unlink()
+        raise
+    for old in arrays_files(path) - {file}:
+        old.unlink(missing_ok=True)
+
+
+def load(path: Path) -> tuple[dict[str, Any], Any]:
+    """What `save` was given.
+
+    Raises:
+        InputError: a file is missing or damaged, or the format is newer than this package's.
+    """
+    manifest = _manifest(path)
+    file = _arrays_file(path, manifest["arrays"])
+    try:
+        packed = file.read_bytes()
+    except OSError as error:
+        if _manifest(path) != manifest:  # A writer has just committed newer arrays.
+            return load(path)
+        raise damaged(path, f"{file.name} cannot be read ({error.strerror})") from None
+    if hashlib.sha256(packed).hexdigest() != manifest["arrays"]:
+        raise damaged(path, f"{file.name} is cut short or changed")
+    try:
+        return manifest["about"], decode(manifest["content"], safetensors.numpy.load(packed))
+    except _MALFORMED:
+        raise damaged(path, f"{path.name} does not describe its arrays") from None
+
+
+def damaged(path: Path, cause: str) -> InputError:
+    """The error for a JSON file at `path` that cannot be loaded."""
+    return InputError(f"{path.parent} is damaged: {cause}; restore it from a copy, or start anew")
+
+
+@contextmanager
+def _partial_file(path: Path, content: bytes) -> Iterator[Path]:
+    """A hidden file beside `path`, with `content` on the disk, that is removed unless renamed."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        yield partial
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _manifest(path: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads(path.read_bytes())
+    except OSError as error:
+        raise damaged(path, f"{path.name} cannot be read ({error.strerror})") from None
+    except (ValueError, RecursionError):
+        raise damaged(path, f"{path.name} is not JSON") from None
+    if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
+        raise damaged(path, f"{path.name} states no format")
+    if manifest["format"] > FORMAT:
+        raise InputError(
+            f"{path.parent} has format {manifest['format']}, which is newer than this package's "
+            f"{FORMAT}; upgrade ugcl-jax"
+        )
+    if manifest.pop("checksum", None) != _checksum(manifest):
+        raise damaged(path, f"{path.name} does not match its checksum")
+    is_digest = re.fullmatch("[0-9a-f]{64}", str(manifest.get("arrays")))
+    if not is_digest or not isinstance(manifest.get("about"), dict):
+        raise damaged(path, f"{path.name} is incomplete")
+    return manifest
+
+
+def _checksum(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def _arrays_file(path: Path, digest: str) -> Path:
+    return path.with_name(f"{path.stem}-{digest[:DIGITS]}.safetensors")
+
+
+def _unwritable(path: Path, error: OSError) -> InputError:
+    return InputError(
+        f"{path} cannot be written ({error.strerror}); mend that, or choose another place"
+    )
