@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from ugcl_jax.graphs.collection import GraphSet, csr, offsets_of, ranges
+from ugcl_jax.graphs.collection import GraphSet, csr, offsets_of, ranges, take_rows
 from ugcl_jax.graphs.padded import GraphsTuple, Plan
 from ugcl_jax.graphs.sparse import Ordering, SparseMatrix
 
@@ -111,9 +111,10 @@ def pack(graphs: GraphSet, members: np.ndarray, shape: Shape, *, gradients: bool
         spare=totals,
     )
     attributes = links.values
-    if graphs.edge_kinds is not None:
+    if graphs.has_edge_data:
         used = np.arange(shape.edges) < links.ordering.row_starts[:, -1:]  # type: ignore[union-attr]
-        attributes = {"weight": links.values, "kind": _spread(graphs.edge_kinds[edges], used, 0)}
+        named = zip(("kind", "features"), graphs.edge_data(_spread(edges, used, -1)), strict=True)
+        attributes = {"weight": links.values} | {k: v for k, v in named if v is not None}
 
     features: np.ndarray | SparseMatrix
     if sparse.issparse(graphs.features):
@@ -190,15 +191,6 @@ def stack_sparse(
     )
 
 
-def take_rows(table: np.ndarray, sources: np.ndarray) -> np.ndarray:
-    """`table[sources]`, with zeros where a source is -1."""
-    if not table.size:
-        return np.zeros(sources.shape + table.shape[1:], table.dtype)
-    rows = table.take(sources, axis=0, mode="clip")
-    rows[sources < 0] = 0
-    return rows
-
-
 def batches(
     graphs: GraphSet, nodes: int = 4096, order: np.ndarray | None = None
 ) -> Iterator[tuple[np.ndarray, Packed]]:
@@ -223,7 +215,11 @@ def batches(
 
 
 def to_graphs_tuple(graphs: GraphSet) -> GraphsTuple:
-    """All of `graphs` as one padded GraphsTuple with dense features, in a bucketed shape."""
+    """All of `graphs` as one padded GraphsTuple with dense features, in a bucketed shape.
+
+    Its `edges` are the (E,) weights. Where the data says more of its edges, they are a dict of
+    "weight", (E,) "kind" and (E, D) "features"; `edge_weights` and `edge_features` read both forms.
+    """
     if sparse.issparse(graphs.features):
         graphs = replace(graphs, features=graphs.features.toarray())  # type: ignore[union-attr]
     shape = shape_for(graph_loads(graphs).sum(axis=0))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -30,6 +30,15 @@ def ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])
 
 
+def take_rows(table: np.ndarray, sources: np.ndarray) -> np.ndarray:
+    """`table[sources]`, with zeros where a source is -1."""
+    if not table.size:
+        return np.zeros(sources.shape + table.shape[1:], table.dtype)
+    rows = table.take(sources, axis=0, mode="clip")
+    rows[sources < 0] = 0
+    return rows
+
+
 def csr(
     values: np.ndarray, columns: np.ndarray, starts: np.ndarray, width: int
 ) -> sparse.csr_array:
@@ -48,12 +57,14 @@ class GraphSet:
         adjacency: (N, N) block-diagonal float32 CSR. Entry [v, u] weighs the edge u -> v.
         offsets: (G + 1,). Graph g owns nodes `offsets[g]:offsets[g + 1]`, perhaps none.
         edge_kinds: int8 codes from 1, one per entry of `adjacency.data`, or None.
+        edge_features: (E, D) float32, a row per entry of `adjacency.data`, or None.
     """
 
     features: Features
     adjacency: sparse.csr_array
     offsets: np.ndarray
     edge_kinds: np.ndarray | None = None
+    edge_features: np.ndarray | None = None
 
     @classmethod
     def from_edges(
@@ -65,15 +76,16 @@ class GraphSet:
         *,
         weights: np.ndarray | None = None,
         kinds: np.ndarray | None = None,
+        edge_features: np.ndarray | None = None,
         directed: bool = False,
     ) -> Self:
         """Build from checked edges between node numbers 0 to N - 1; without `sizes`, one graph.
 
         Unless `directed`, each edge also runs backwards. An edge that is listed again counts
-        once, with its largest weight.
+        once, with its largest weight, and the kind and features of the first such listing.
         """
         count = features.shape[0]
-        if weights is None and kinds is None:
+        if weights is None and kinds is None and edge_features is None:
             # A boolean counting sort needs a fraction of the memory of the general way.
             ones = np.ones(len(senders), bool)
             ends = np.asarray(receivers, np.int32), np.asarray(senders, np.int32)
@@ -92,15 +104,18 @@ class GraphSet:
             starts = np.searchsorted(pairs[kept], np.arange(count + 1) * count)
             adjacency = csr(values[kept].astype(np.float32), pairs[kept] % count, starts, count)
             kinds = None if kinds is None else np.asarray(kinds, np.int8)[source[kept]]
+            if edge_features is not None:
+                edge_features = np.asarray(edge_features, np.float32)[source[kept]]
         if sparse.issparse(features):
             features = sparse.csr_array(features, dtype=np.float32)
         else:
             features = np.ascontiguousarray(features, np.float32)
-        return cls(features, adjacency, offsets_of([count] if sizes is None else sizes), kinds)
+        offsets = offsets_of([count] if sizes is None else sizes)
+        return cls(features, adjacency, offsets, kinds, edge_features)
 
     @classmethod
     def concatenate(cls, parts: Sequence["GraphSet"]) -> Self:
-        """The graphs of all `parts`, in order."""
+        """The graphs of all `parts`, in order, with the edge data that all have alike."""
         first_nodes = offsets_of([part.node_count for part in parts])
         blocks = [part.adjacency for part in parts]
         adjacency = csr(
@@ -114,12 +129,12 @@ class GraphSet:
             features = sparse.vstack([sparse.csr_array(p.features) for p in parts], format="csr")
         else:
             features = np.concatenate([part.features for part in parts])
-        kinds = [part.edge_kinds for part in parts if part.edge_kinds is not None]
         return cls(
             features,
             adjacency,
             offsets_of(np.concatenate([part.sizes for part in parts])),
-            np.concatenate(kinds) if len(kinds) == len(parts) else None,
+            _joined([part.edge_kinds for part in parts]),
+            _joined([part.edge_features for part in parts]),
         )
 
     def __len__(self) -> int:
@@ -133,6 +148,10 @@ class GraphSet:
     def width(self) -> int:
         """F, the number of features."""
         return self.features.shape[1]
+
+    @property
+    def has_edge_data(self) -> bool:
+        return self.edge_kinds is not None or self.edge_features is not None
 
     @property
     def sizes(self) -> np.ndarray:
@@ -163,17 +182,39 @@ class GraphSet:
             self.features[nodes],
             csr(self.adjacency.data[edges], senders, offsets_of(counts), len(nodes)),
             offsets_of(sizes),
-            None if self.edge_kinds is None else self.edge_kinds[edges],
+            *self.edge_data(edges),
         )
+
+    def edge_data(self, edges: np.ndarray) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """The kinds and the features at positions `edges` of `adjacency.data`; zeros at -1."""
+        kinds, features = (
+            None if table is None else take_rows(table, edges)
+            for table in (self.edge_kinds, self.edge_features)
+        )
+        return kinds, features
+
+    def without_edge_data(self) -> "GraphSet":
+        """The same weighted graphs, with neither kinds nor features on their edges."""
+        return replace(self, edge_kinds=None, edge_features=None)
 
     def bare(self) -> "GraphSet":
         """The same graphs with no feature column."""
         return replace(self, features=np.empty((self.node_count, 0), np.float32))
 
     def subgraph(self, nodes: np.ndarray) -> "GraphSet":
-        """The one graph that `nodes` induce, numbered in that order, without edge kinds."""
-        adjacency = self.adjacency[nodes][:, nodes]
-        return GraphSet(self.features[nodes], adjacency, offsets_of([len(nodes)]))
+        """The one graph that `nodes` induce, numbered in that order."""
+        matrix, offsets = self.adjacency, offsets_of([len(nodes)])
+        if not self.has_edge_data:
+            return GraphSet(self.features[nodes], matrix[nodes][:, nodes], offsets)
+        places = csr(np.arange(matrix.nnz), matrix.indices, matrix.indptr, self.node_count)
+        kept = places[nodes][:, nodes]
+        adjacency = csr(matrix.data[kept.data], kept.indices, kept.indptr, len(nodes))
+        return GraphSet(self.features[nodes], adjacency, offsets, *self.edge_data(kept.data))
+
+
+def _joined(tables: list[Any]) -> np.ndarray | None:
+    shapes = {None if table is None else table.shape[1:] for table in tables}
+    return np.concatenate(tables) if len(shapes) == 1 and None not in shapes else None
 
 
 @dataclass(frozen=True, eq=False)
