@@ -14,9 +14,10 @@ import ugcl_jax as ugcl
 from ugcl_jax.experiments.config import read_config
 from ugcl_jax.graphs.devices import mesh_of
 from ugcl_jax.graphs.spectral import largest_radius
-from ugcl_jax.methods.contract import Purpose, generator, grown_classes
-from ugcl_jax.methods.memory.buffer import update_buffer
-from ugcl_jax.methods.recipes import RECIPES
+from ugcl_jax.methods.builtin import RECIPES
+from ugcl_jax.methods.contract import Purpose, generator
+from ugcl_jax.methods.memory.buffer import BalancedBuffer
+from ugcl_jax.methods.targets import CLASSES
 from ugcl_jax.models.encoders.embedding import encode
 from ugcl_jax.models.encoders.reservoir_encoder import ReservoirEncoder
 from ugcl_jax.models.scaler import fit_scaler, scale_items
@@ -41,9 +42,11 @@ def stream_job(name: str, changes: dict[str, Any]) -> dict[str, Any]:
     for number in range(len(stream)):
         task = scale_items(scaler, stream.task(number))
         test = scale_items(scaler, stream.scored(number)[0].compact())
-        classes = grown_classes(state, task)
+        classes = CLASSES.grown(state.classes, task.labels)
         stages.append({"task": task, "memory": state.memory, "test": test, "known": len(classes)})
-        memory = update_buffer(settings, state.memory, task, generator(state, Purpose.SELECTION))
+        memory = BalancedBuffer.of(settings)(
+            state.memory, task, generator(state, Purpose.SELECTION)
+        )
         state = replace(state, tasks=number + 1, classes=classes, memory=memory)
     job = {"stream": stream, "settings": settings.model_dump()}
     return job | {"stages": stages, "classes": list(state.classes)}

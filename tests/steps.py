@@ -1,6 +1,7 @@
 """One training step's loss and gradient, by the learner's own paths."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -8,12 +9,15 @@ from generated import QUICK, easy_dataset
 
 import ugcl_jax as ugcl
 from ugcl_jax.graphs.devices import mesh_of, place, whole
+from ugcl_jax.graphs.units import UNITS
 from ugcl_jax.methods.gradient import terms
-from ugcl_jax.methods.gradient.branches import Setup, Stage, task_sources
-from ugcl_jax.methods.gradient.gem import gem
-from ugcl_jax.methods.gradient.penalties import twp
-from ugcl_jax.methods.gradient.step import Layout, Step, step_gradient
-from ugcl_jax.methods.memory.buffer import update_buffer
+from ugcl_jax.methods.gradient.branches import Setup, Stage, task_sources, with_teacher_outputs
+from ugcl_jax.methods.gradient.layout import ParameterLayout
+from ugcl_jax.methods.gradient.step import Step, step_loss
+from ugcl_jax.methods.gradient.training import with_transforms
+from ugcl_jax.methods.memory.buffer import BalancedBuffer
+from ugcl_jax.methods.targets import ClassMasks
+from ugcl_jax.models.backbones.custom import as_classifier
 
 TERMS = (
     terms.classification("replay", 0.0, "stored"),
@@ -25,28 +29,37 @@ TERMS = (
 def second_task(scenario, **changes):
     """The sources of a second task, and student parameters that differ from the teacher's."""
     stage, student = second_stage(scenario, **changes)
-    return task_sources(*stage), student
+    return sources_of(stage), student
 
 
-def second_stage(scenario, **changes):
+def second_stage(scenario, network=None, dataset=None, **changes):
     settings = ugcl.Settings(
         scenario=scenario, **QUICK | {"batch_size": 7, "replay_size": 5} | changes
     )
-    stream, rng = ugcl.make_stream(easy_dataset(scenario)), np.random.default_rng(0)
-    network = ugcl.Network(scenario == "graphs", 8, 2, settings.backbone)
+    stream, rng = ugcl.make_stream(dataset or easy_dataset(scenario)), np.random.default_rng(0)
+    network = network or ugcl.Network(scenario == "graphs", 8, 2, settings.backbone)
+    network = as_classifier(network, scenario == "graphs")
     classes = tuple(sorted(set(stream.dataset.labels)))
-    teacher = ugcl.with_classes(network.init(jax.random.key(0), 7), len(classes))
-    memory = update_buffer(settings, None, stream.task(0), rng)
+    params = network.init(jax.random.key(0), ugcl.to_graphs_tuple(stream.dataset.graphs))
+    teacher = ugcl.with_classes(jax.device_get(params), len(classes))
+    memory = BalancedBuffer.of(settings)(None, stream.task(0), rng)
     state = ugcl.State(0, 1, classes, memory=memory)
-    setup = Setup(settings, network, TERMS, mesh_of(settings.devices))
+    setup = Setup(settings, network, UNITS[scenario], TERMS, mesh_of(settings.devices))
     student = jax.tree.map(lambda x: x + rng.normal(0, 0.1, x.shape).astype("f"), teacher)
     student["head"]["known"] = teacher["head"]["known"]
-    return Stage(setup, state, teacher, stream.task(1)), Layout.of(student).flatten(student)
+    return Stage(setup, state, teacher, stream.task(1)), ParameterLayout.of(student).flatten(
+        student
+    )
+
+
+def sources_of(stage):
+    masks = ClassMasks(*[stage.params["head"]["known"] > 0] * 3)
+    return with_teacher_outputs(stage, task_sources(stage, masks))
 
 
 def arguments(sources, flat, plain=False):
     """The arguments of `gradient_and_terms`; with `plain`, without any of the fast paths."""
-    mesh = sources[0].side.mesh
+    mesh = sources[0].branch.mesh
     inputs = [next(source.inputs(1)) for source in sources]
     if plain:
         inputs = [
@@ -54,25 +67,27 @@ def arguments(sources, flat, plain=False):
             for i in inputs
         ]
     flat, contexts, number = place((flat, [s.context for s in sources], np.int32(0)), mesh)
-    return tuple(source.side for source in sources), flat, contexts, inputs, number
+    return tuple(source.branch for source in sources), flat, contexts, inputs, number
 
 
-def gradient_and_terms(sides, *rest, transform=None):
+def step_gradient(step):
+    return jax.grad(partial(step_loss, step), has_aux=True)(step.flat)
+
+
+def gradient_and_terms(branches, *rest, transform=None):
     def step(flat, contexts, inputs, number):
-        given = Step(flat, number, sides, contexts, inputs)
+        given = Step(flat, number, branches, contexts, inputs)
         gradient, parts = step_gradient(given)
         return transform.rule(gradient, given, transform.held) if transform else (gradient, parts)
 
-    return jax.device_get(jax.jit(lambda *rest: whole(step(*rest), sides[0].mesh))(*rest))
+    return jax.device_get(jax.jit(lambda *rest: whole(step(*rest), branches[0].mesh))(*rest))
 
 
 def transformed(method, scenario="graphs"):
     """The sources of a second task under `gem` or `twp`, flat parameters, and the transform."""
     stage, student = second_stage(scenario)
-    strategy = {"gem": gem, "twp": twp}[method](stage.setup.settings)
+    strategy = ugcl.make_strategy(method, stage.setup.settings)
     stage = stage._replace(setup=stage.setup._replace(terms=()))
     extras = {"origins": np.arange(len(stage.state.memory)) % 3} if method == "gem" else {}
     transform = strategy.transform(stage._replace(state=replace(stage.state, extras=extras)))
-    sources = task_sources(*stage)
-    sources += [transform.source(sources[0].feed.epochs)] if transform.source else []
-    return sources, student, transform
+    return with_transforms(sources_of(stage), [transform])[0], student, transform

@@ -12,9 +12,17 @@ from ugcl_jax.estimator.predictions import Predictions
 from ugcl_jax.experiments.run.loop import Run, run_stream
 from ugcl_jax.graphs.batching import to_graphs_tuple
 from ugcl_jax.graphs.collection import Items
-from ugcl_jax.graphs.padded import Batch, aggregate, graph_mask, node_mask
+from ugcl_jax.graphs.padded import (
+    Batch,
+    aggregate,
+    edge_features,
+    edge_weights,
+    graph_mask,
+    node_mask,
+)
 from ugcl_jax.graphs.pooling import max_pool, mean_pool, sum_pool, weighted_sum_and_max_pool
 from ugcl_jax.graphs.spectral import spectral_radius
+from ugcl_jax.methods.closed_form.learner import closed_form
 from ugcl_jax.methods.contract import Learner, State
 from ugcl_jax.methods.gradient.branches import Stage
 from ugcl_jax.methods.gradient.losses import (
@@ -25,12 +33,21 @@ from ugcl_jax.methods.gradient.losses import (
     local_structure_loss,
     sample_nodes,
 )
+from ugcl_jax.methods.gradient.readout import trained_readout
 from ugcl_jax.methods.gradient.step import Step
+from ugcl_jax.methods.gradient.strategies import make_strategy, replay_strategy
+from ugcl_jax.methods.gradient.strategy import Strategy, chain
 from ugcl_jax.methods.gradient.terms import Term
-from ugcl_jax.methods.gradient.trained import Strategy, trained
+from ugcl_jax.methods.gradient.trained import trained
 from ugcl_jax.methods.gradient.training import Transform
-from ugcl_jax.methods.recipes import replay_strategy
+from ugcl_jax.methods.recipe import recipe
 from ugcl_jax.methods.settings import Settings
-from ugcl_jax.models.backbones.network import Network, Outputs, with_classes
+from ugcl_jax.models.backbones.custom import Backbone
+from ugcl_jax.models.backbones.flax_modules import from_flax
+from ugcl_jax.models.backbones.network import Network
+from ugcl_jax.models.encoders.custom import Encoder
 from ugcl_jax.models.encoders.reservoir import Reservoir
+from ugcl_jax.models.readouts.head import Outputs, with_classes
+from ugcl_jax.models.readouts.linear import lda, ridge
+from ugcl_jax.models.readouts.moments import Moments, merge_moments, moments_of, subtract_moments
 from ugcl_jax.plugins import make_learner

@@ -1,11 +1,12 @@
 """Scores, in per cent. What is undefined is None."""
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from ugcl_jax.graphs.collection import among
+from ugcl_jax.graphs.collection import BACKGROUND, among
 
 Matrix: TypeAlias = Sequence[Sequence[float | None]]
 """Row t holds a(t, j): the score on task j after task t, and None for j > t."""
@@ -27,6 +28,38 @@ def micro_f1(truth: np.ndarray, predicted: np.ndarray, classes: Sequence[str]) -
     actual, claimed = (among(labels, classes) for labels in (truth, predicted))
     hits = np.sum(actual & (truth == predicted))
     return 200 * float(hits / (actual.sum() + claimed.sum())) if actual.any() else None
+
+
+def class_scores(
+    truth: np.ndarray, answers: np.ndarray, classes: tuple[str, ...]
+) -> dict[str, Any]:
+    """Accuracy, its macro mean, micro-F1 without the background, and each of `classes`."""
+    actual, claimed, hits = (Counter(x.tolist()) for x in (truth, answers, truth[truth == answers]))
+
+    def share(part: int, whole: int) -> float | None:
+        return 100 * part / whole if whole else None
+
+    return {
+        "accuracy": accuracy(truth, answers),
+        "macro_accuracy": macro_accuracy(truth, answers),
+        "micro_f1": micro_f1(truth, answers, [c for c in classes if c != BACKGROUND]),
+        "per_class": {
+            name: {
+                "precision": share(hits[name], claimed[name]),
+                "recall": share(hits[name], actual[name]),
+                "f1": share(2 * hits[name], actual[name] + claimed[name]),
+                "support": actual[name],
+            }
+            for name in classes
+        },
+    }
+
+
+def number_scores(targets: np.ndarray, answers: np.ndarray) -> dict[str, Any]:
+    """The mean absolute error, and R squared, which is undefined for a constant target."""
+    errors = answers - targets
+    explained = float(1 - np.mean(errors**2) / targets.var()) if np.ptp(targets) else None
+    return {"mae": float(np.abs(errors).mean()), "r2": explained}
 
 
 def task_score(

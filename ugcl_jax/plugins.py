@@ -8,23 +8,61 @@ from pathlib import Path
 from typing import Any
 
 from ugcl_jax.errors import InputError
+from ugcl_jax.methods.builtin import RECIPES
 from ugcl_jax.methods.contract import Learner
-from ugcl_jax.methods.recipes import RECIPES, Recipe
-from ugcl_jax.methods.settings import DEFAULT_METHOD, Settings
+from ugcl_jax.methods.recipe import Recipe, warn_of_unread
+from ugcl_jax.methods.settings import DEFAULT_METHOD
+from ugcl_jax.models.checks import check_signature
 from ugcl_jax.validation import validated
 
 ENTRY_POINT_GROUP = "ugcl_jax.methods"
 
 
 def make_learner(
-    method: str = DEFAULT_METHOD, scenario: str = "graphs", **settings: Any
+    method: str = DEFAULT_METHOD,
+    scenario: str = "graphs",
+    *,
+    network: Any = None,
+    optimizer: Any = None,
+    encoder: Any = None,
+    **settings: Any,
 ) -> Learner:
-    """The named method for a scenario, with any `Settings` that differ from its defaults."""
-    return find_recipe(method)(validated(Settings, settings | {"scenario": scenario}))
+    """The named method for a scenario, with any `Settings` that differ from its defaults.
+
+    Args:
+        method: a name, `module:function` or `file.py:function`.
+        scenario: that of the data.
+        network: for a method that trains one, as in `trained`.
+        optimizer: for any trained method, as in `trained`.
+        encoder: for `analytic` and the `gesn` methods, as in `closed_form`.
+        settings: one that has no effect on the method gets a warning.
+    """
+    recipe = find_recipe(method)
+    chosen = recipe.resolved(validated(recipe.settings_type, settings | {"scenario": scenario}))
+    given = {"network": network, "optimizer": optimizer, "encoder": encoder}
+    parts = {role: part for role, part in given.items() if part is not None}
+    for role in parts.keys() - recipe.parts(chosen).keys():
+        usual = "gesn-slda or gesn-replay" if role == "encoder" else "er or ewc"
+        raise InputError(f"{method} has no {role} to replace; a method such as {usual} has")
+    warn_of_unread(settings.keys() - recipe.keys_read(chosen, parts), [method])
+    return recipe(chosen, **parts)
 
 
-def find_recipe(name: str) -> Recipe:
-    """The recipe for a name, an entry point's name, `module:function` or `file.py:function`."""
+def find_recipe(name: str, files: dict[str, dict[str, Any]] | None = None) -> Recipe:
+    """The recipe for a name, an entry point's name, `module:function` or `file.py:function`.
+
+    Args:
+        name: the method's.
+        files: the names that each file run so far has defined, so that none is run twice.
+    """
+    found = _find(name, {} if files is None else files)
+    if isinstance(found, Recipe):
+        return found
+    check_signature(f"the method {name}", found, "settings")
+    return Recipe(found)
+
+
+def _find(name: str, files: dict[str, dict[str, Any]]) -> Any:
     if name in RECIPES:
         return RECIPES[name]
     place, colon, function = name.rpartition(":")
@@ -41,7 +79,9 @@ def find_recipe(name: str) -> Recipe:
             hint = "give --method once for each"
         raise InputError(f"there is no method {name!r}; {hint}")
     try:
-        members = runpy.run_path(place) if place.endswith(".py") else vars(import_module(place))
+        if place.endswith(".py") and place not in files:
+            files[place] = runpy.run_path(place, run_name=f"<{Path(place).stem}>")
+        members = files[place] if place in files else vars(import_module(place))
     except (OSError, ImportError, SyntaxError, ValueError) as error:
         raise InputError(f"the method {name} cannot be loaded: {error}") from None
     if not callable(members.get(function)):

@@ -1,3 +1,6 @@
 """The package version."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
+
+EARLIER_RELEASES = ("0.1.0",)
+"""Their methods gave what this version's give, so their runs can be resumed."""

@@ -12,6 +12,10 @@ from generated import molecule_rows, start_ugcl, write_csv
 from ugcl_jax.cli import backend
 from ugcl_jax.experiments.run import folder as run_folder
 
+OWN_METHOD = """import ugcl_jax as ugcl
+def mine(settings):
+    return ugcl.closed_form(settings, ugcl.Reservoir(settings.units), "{}")
+"""
 FAST = ["--set", "epochs=2", "--set", "width=8", "--set", "units=16", "--set", "random_features=20"]
 CONFIGS = Path(__file__).parents[2] / "configs"
 
@@ -115,7 +119,7 @@ def test_ctrl_c_says_how_to_resume_and_a_new_process_ends_with_the_same_result(
     "change", ["config (learner.units)", "version of the data", "package version", "method file"]
 )
 def test_a_changed_run_is_refused_by_name_until_restarted(ugcl, table, monkeypatch, change):
-    Path("mine.py").write_text("from ugcl_jax.methods.recipes import gesn_slda as mine\n")
+    Path("mine.py").write_text(OWN_METHOD.format("lda"))
     arguments = ["run", table, "--method", "mine.py:mine", "--out", "out", *FAST]
     assert ugcl(*arguments).status == ugcl(*arguments).status == 0
     before = Path("out/results.json").read_bytes()
@@ -126,7 +130,7 @@ def test_a_changed_run_is_refused_by_name_until_restarted(ugcl, table, monkeypat
     elif "package" in change:
         monkeypatch.setattr(run_folder, "__version__", "99")
     else:
-        Path("mine.py").write_text("from ugcl_jax.methods.recipes import gesn_ridge as mine\n")
+        Path("mine.py").write_text(OWN_METHOD.format("ridge"))
     refused = ugcl(*arguments)
     assert (refused.status, Path("out/results.json").read_bytes()) == (2, before)
     assert change in refused.err

@@ -16,6 +16,7 @@ import ugcl_jax as ugcl
 from ugcl_jax.methods.gradient import gem, trained
 from ugcl_jax.methods.gradient.losses import distillation_loss
 from ugcl_jax.methods.gradient.step import Step
+from ugcl_jax.methods.gradient.training import with_transforms
 from ugcl_jax.models.scaler import scale_items
 
 
@@ -74,15 +75,14 @@ def last_rule(monkeypatch, method, tasks, **changes):
     calls, train = [], trained.train
     monkeypatch.setattr(trained, "train", lambda *given: calls.append(given) or train(*given))
     states, _ = learnt(method, tasks, **changes)
-    start, sources, _, transform = calls[-1]
-    if transform.source is not None:
-        sources = [*sources, transform.source(sources[0].feed.epochs)]
-    sides, contexts = tuple(s.side for s in sources), [s.context for s in sources]
+    start, sources, (transform,), _ = calls[-1]
+    sources = with_transforms(sources, [transform])[0]
+    branches, contexts = tuple(s.branch for s in sources), [s.context for s in sources]
     inputs = [next(source.inputs(4)) for source in sources]
 
     @jax.jit
     def rule(gradient, theta):
-        step = Step(theta, jnp.int32(3), sides, contexts, inputs)
+        step = Step(theta, jnp.int32(3), branches, contexts, inputs)
         return transform.rule(gradient, step, transform.held)
 
     return states, start, rule

@@ -1,20 +1,28 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from generated import CLASSES, QUICK, SCENARIOS, easy_dataset, random_graphs, renumbered
 
 import ugcl_jax as ugcl
 from ugcl_jax.graphs.collection import GraphSet
+from ugcl_jax.methods.builtin import RECIPES
 from ugcl_jax.methods.closed_form import calibration
 from ugcl_jax.methods.contract import state_bytes
 from ugcl_jax.models.readouts.leave_one_out import Probes, discriminant
 from ugcl_jax.models.readouts.moments import moments_of
 
 
+def with_small_sample(method, scenario):
+    recipe = RECIPES[method]
+    settings = recipe.resolved(ugcl.Settings(scenario=scenario, **QUICK))
+    return recipe(settings, readout=replace(recipe.parts(settings)["readout"], sample_size=50))
+
+
 @pytest.mark.parametrize("method", ["analytic", "gesn-slda", "gesn-ridge"])
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_any_order_and_grouping_gives_the_same_scores(method, scenario, monkeypatch):
-    monkeypatch.setattr(calibration, "SAMPLE_SIZE", 50)
-    learner, items = ugcl.make_learner(method, scenario, **QUICK), easy_dataset(scenario).items()
+def test_any_order_and_grouping_gives_the_same_scores(method, scenario):
+    learner, items = with_small_sample(method, scenario), easy_dataset(scenario).items()
     first, _ = learner.learn(learner.init(0), items.select(np.arange(14)))
     rest = np.arange(14, len(items))
     by_class = [
@@ -31,9 +39,8 @@ def test_any_order_and_grouping_gives_the_same_scores(method, scenario, monkeypa
         np.testing.assert_allclose(scores, results[0], atol=1e-3 * np.abs(results[0]).max())
 
 
-def test_the_state_stops_growing_and_holds_no_graph(monkeypatch):
-    monkeypatch.setattr(calibration, "SAMPLE_SIZE", 50)
-    learner = ugcl.make_learner("analytic", **QUICK)
+def test_the_state_stops_growing_and_holds_no_graph():
+    learner = with_small_sample("analytic", "graphs")
     states = [learner.init(0)]
     for seed in range(2):
         states.append(learner.learn(states[-1], easy_dataset("graphs", seed=seed).items())[0])
@@ -46,7 +53,9 @@ def chosen_for(vectors, labels):
     solver = discriminant(
         moments_of(vectors, labels, 2), Probes(vectors, labels, np.ones(len(labels)))
     )
-    shrinkage, scale = calibration.choose_for_classes(solver, labels, calibration.Search())
+    shrinkage, scale = calibration.choose_for_classes(
+        solver, labels, calibration.ShrinkageRange(1e-8, 10)
+    )
     return shrinkage, scale, solver
 
 

@@ -1,19 +1,21 @@
 """One battery for every registered method, in every scenario."""
 
 import copy
+import json
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from generated import CLASSES, QUICK, SCENARIOS, assert_same, easy_dataset
+from released import battery_stream, trace_of
 
 import ugcl_jax as ugcl
 from ugcl_jax.experiments.run.loop import Run, run_tasks
-from ugcl_jax.methods.recipes import RECIPES
-from ugcl_jax.models.encoders.embedding import forget_embeddings
+from ugcl_jax.methods.builtin import RECIPES
 from ugcl_jax.storage import files as storage
 
 MAY_FORGET = (
@@ -21,13 +23,15 @@ MAY_FORGET = (
     *("gesn-naive", "gesn-lwf", "gesn-ewc"),
 )
 
+RELEASED = json.loads((Path(__file__).parents[1] / "saved/release-0.1.0/methods.json").read_text())
+
 every_method = pytest.mark.parametrize("method", RECIPES)
 every_scenario = pytest.mark.parametrize("scenario", SCENARIOS)
 
 
 @cache
 def stream_of(scenario):
-    return ugcl.make_stream(easy_dataset(scenario), ugcl.StreamOptions(task_sizes=(2, 1, 3)))
+    return battery_stream(scenario)
 
 
 @cache
@@ -52,12 +56,17 @@ def test_all_learn_an_easy_first_task_and_those_with_a_memory_keep_it(method, sc
         assert run.ap > (75 if method == "gem" else 85)
 
 
+@pytest.mark.parametrize("case", RELEASED)
+def test_released_methods_give_what_they_gave(case):
+    run = unbroken(*case.split())[1][-1]
+    assert trace_of(run) == pytest.approx(RELEASED[case], rel=1e-3, abs=1e-5)
+
+
 @every_method
 @every_scenario
 def test_a_saved_run_resumes_to_the_same_state(method, scenario, tmp_path):
     runs = unbroken(method, scenario)[1]
     storage.save(tmp_path / "run.json", {}, vars(runs[0]))
-    forget_embeddings()
     learner = ugcl.make_learner(method, scenario, **QUICK)
     *_, resumed = run_tasks(
         learner, stream_of(scenario), Run(**storage.load(tmp_path / "run.json")[1])

@@ -7,7 +7,7 @@ from generated import easy_dataset, graph_of
 
 from ugcl_jax import Items, Settings
 from ugcl_jax.graphs.collection import GraphSet
-from ugcl_jax.methods.memory.buffer import keep_everything, update_buffer
+from ugcl_jax.methods.memory.buffer import BalancedBuffer, keep_everything
 
 
 def points(values, labels):
@@ -20,7 +20,7 @@ def points(values, labels):
 def buffer_after(tasks, **settings):
     memory, rng = None, np.random.default_rng(0)
     for task in tasks:
-        memory = update_buffer(Settings(scenario=task.scenario, **settings), memory, task, rng)
+        memory = BalancedBuffer.of(Settings(scenario=task.scenario, **settings))(memory, task, rng)
     return memory
 
 

@@ -4,12 +4,13 @@ import jax
 import numpy as np
 import pytest
 from generated import QUICK, SCENARIOS, as_jraph, easy_dataset, random_graphs
-from steps import arguments, gradient_and_terms, second_task, transformed
+from steps import arguments, gradient_and_terms, second_task, step_gradient, transformed
 
 import ugcl_jax as ugcl
 from ugcl_jax.graphs.batching import batches
 from ugcl_jax.graphs.spectral import spectral_radius
 from ugcl_jax.methods.gradient import importance, step, training
+from ugcl_jax.methods.gradient.optimizers import optimizer_factory
 from ugcl_jax.models.backbones import inference
 from ugcl_jax.models.encoders.random_features import (
     DiffusionFeatures,
@@ -42,8 +43,8 @@ def test_second_derivatives_through_the_csr_kernel_equal_the_plain_ones(scenario
 
 def test_a_receptive_field_gives_the_loss_of_the_whole_graph():
     sources, flat = second_task("nodes", class_balance=0)
-    side, task = sources[0].side, ugcl.make_stream(easy_dataset("nodes")).task(1)
-    outputs = side.network.apply(side.layout.unflatten(flat), as_jraph(task.graphs), task.index)
+    branch, task = sources[0].branch, ugcl.make_stream(easy_dataset("nodes")).task(1)
+    outputs = branch.network.apply(branch.layout.unflatten(flat), as_jraph(task.graphs), task.index)
     labels = np.searchsorted(sorted(set(easy_dataset("nodes").labels)), task.labels.astype(str))
     expected = float(ugcl.cross_entropy(outputs.logits, labels, outputs.known))
     assert gradient_and_terms(*arguments(sources[:1], flat))[1][0] == pytest.approx(
@@ -55,8 +56,8 @@ def test_the_step_gradient_is_that_of_the_published_total_loss():
     sources, flat = second_task("graphs", alpha=None)
     alpha = 30 / (30 + 32)
     weights = np.array([alpha, *((1 - alpha) * np.array([1, 0.3, 0.7]))])
-    sides, _, *rest, number = arguments(sources, flat)
-    evaluate = jax.jit(lambda flat: step.step_gradient(step.Step(flat, number, sides, *rest)))
+    branches, _, *rest, number = arguments(sources, flat)
+    evaluate = jax.jit(lambda flat: step_gradient(step.Step(flat, number, branches, *rest)))
     gradient = np.asarray(evaluate(flat)[0])
     direction = 1e-3 * gradient / np.linalg.norm(gradient)
     ahead, behind = (weights @ np.asarray(evaluate(flat + sign * direction)[1]) for sign in (1, -1))
@@ -103,9 +104,9 @@ def test_sampled_batches_learn_in_one_shape(monkeypatch):
 def traced_shapes(monkeypatch):
     shapes, run_steps = set(), training.run_steps
 
-    def spy(sides, rule, *rest):
-        shapes.add((sides, str(jax.tree.map(np.shape, rest))))
-        return run_steps(sides, rule, *rest)
+    def spy(branches, rule, *rest):
+        shapes.add((branches, str(jax.tree.map(np.shape, rest))))
+        return run_steps(branches, rule, *rest)
 
     monkeypatch.setattr(training, "run_steps", spy)
     return shapes
@@ -122,7 +123,8 @@ def test_a_long_stream_is_traced_a_bounded_number_of_times():
     learner = ugcl.trained(settings, ugcl.replay_strategy(settings, ugcl.Term("count", counted)))
     dataset = easy_dataset("graphs", classes=tuple(map(str, range(40))), each=5)
     assert len(ugcl.run_stream(learner, ugcl.make_stream(dataset)).matrix) == 20
-    assert traces == [(8, 32), (8, 64)]
+    # The first is the check before training, which compiles nothing.
+    assert traces == [(8, 32), (8, 32), (8, 64)]
 
 
 def test_a_loss_that_turns_non_finite_stops_the_run_and_says_where():
@@ -150,19 +152,26 @@ def test_empty_edgeless_and_one_node_graphs_work(method):
 
 
 def lowered_programs():
-    plain = [(*second_task(scenario), training.Transform(None)) for scenario in SCENARIOS]
-    for sources, flat, (rule, held, names, _) in (transformed("gem"), transformed("twp"), *plain):
-        sides, flat, contexts, inputs, count = arguments(sources, flat)
-        log = np.zeros((1, len(names) + sum(len(s.terms) for s in sides if not s.batches)), "f")
-        optimiser = step.Optimiser(1.0, 1.0, flat, 1.0)
-        rest = (flat, step.first_moments(flat)), log, optimiser, held, contexts, inputs, count
-        yield partial(step.run_steps.__wrapped__, sides, rule), rest
+    plain = [(*second_task(scenario), None) for scenario in SCENARIOS]
+    for sources, flat, transform in (transformed("gem"), transformed("twp"), *plain):
+        branches, flat, contexts, inputs, count = arguments(sources, flat)
+        rules = (step.CompiledRule(transform.rule, transform.names, 1),) if transform else ()
+        names = [t for s in branches if not s.batches for t in s.terms] + [
+            n for r in rules for n in r.names
+        ]
+        optimizer = optimizer_factory(ugcl.Settings())(
+            branches[0].layout, branches[0].layout.unflatten(np.asarray(flat)), 1
+        )
+        update = step.Update(1.0, (transform.held,) if transform else (), optimizer, flat != 0)
+        carry, log = (flat, optimizer().init(flat)), np.zeros((1, len(names)), "f")
+        rest = carry, log, update, contexts, inputs, np.arange(2, dtype="i")
+        yield partial(step.run_steps.__wrapped__, branches, rules), rest
     graphs = random_graphs([5, 6], width=7)
     ((_, (graph, plan, _)),) = batches(graphs)
-    network, params = sides[0].network, sides[0].layout.unflatten(flat)
+    network, params = branches[0].network, branches[0].layout.unflatten(flat)
     yield lambda *rest: inference._apply.__wrapped__(network, *rest), (params, graph, plan)
     for measure in (importance.fisher, importance.output_sensitivity):
-        add_up = partial(importance._add_up.__wrapped__, measure, network)
+        add_up = partial(importance._add_up.__wrapped__, measure, network, branches[0].unit)
         yield add_up, (params, inputs[1]._replace(taught=None), count, params)
     yield spectral_radius, (graph, plan)
     reservoir = ReservoirEncoder(ugcl.Reservoir(8), own_radius=True)

@@ -11,7 +11,7 @@ from ugcl_jax.models.readouts.leave_one_out import (
     ridge_classifier,
     ridge_regressor,
 )
-from ugcl_jax.models.readouts.moments import merge, moments_of
+from ugcl_jax.models.readouts.moments import merge_moments, moments_of
 
 
 def examples(count=60, width=7):
@@ -77,7 +77,7 @@ def test_order_changes_nothing_with_far_features_and_a_constant_column():
     results = []
     for seed in (0, 1):
         chunks = np.array_split(np.random.default_rng(seed).permutation(len(x)), 25)
-        moments = reduce(merge, (moments_of(far[rows], y[rows], 3) for rows in chunks))
+        moments = reduce(merge_moments, (moments_of(far[rows], y[rows], 3) for rows in chunks))
         kernel, bias = discriminant(moments, no_probes(far)).weights(1e-6)
         results.append((far - moments.centre) @ kernel + bias)
     np.testing.assert_allclose(results[0], results[1], atol=1e-5)

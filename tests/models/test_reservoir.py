@@ -79,7 +79,7 @@ def test_the_quotient_path_equals_the_plain_one(encoder):
     graphs = featureless_graphs()
     params = encoder.fit(KEY, graphs)
     plain = jax.jit(encoder.apply)(params, as_jraph(graphs)).vectors
-    fast = embedding.embed(encoder, params, items_of(graphs)).vectors
+    fast = embedding.Embedder(encoder).embed(params, items_of(graphs)).vectors
     np.testing.assert_allclose(fast, plain, atol=2e-3, rtol=1e-3)
     np.testing.assert_allclose(fast[0], fast[-1], atol=2e-3, rtol=1e-3)
     assert np.isfinite(fast).all()
@@ -148,12 +148,10 @@ def test_a_graph_is_embedded_once_for_each_encoder(monkeypatch):
     graphs, encoder, counts = featureless_graphs(), ReservoirEncoder(RESERVOIR), []
     params, encode = encoder.fit(KEY, graphs), embedding.encode
     monkeypatch.setattr(embedding, "encode", lambda *a: counts.append(len(a[2])) or encode(*a))
-    embedding.forget_embeddings()
-    first = embedding.embed(encoder, params, items_of(graphs.take(np.array([2, 1, 2])))).vectors
-    later = embedding.embed(encoder, params, items_of(graphs)).vectors
-    other = embedding.embed(
-        encoder, encoder.fit(jax.random.key(1), graphs), items_of(graphs)
-    ).vectors
+    embed = embedding.Embedder(encoder).embed
+    first = embed(params, items_of(graphs.take(np.array([2, 1, 2])))).vectors
+    later = embed(params, items_of(graphs)).vectors
+    other = embed(encoder.fit(jax.random.key(1), graphs), items_of(graphs)).vectors
     assert counts == [2, 4, 6]
     np.testing.assert_array_equal(first, later[[2, 1, 2]])
     assert not np.allclose(other, later)

@@ -37,6 +37,8 @@ def run(
     device: str | None,
     distributed: bool,
 ) -> None:
+    # A user's method file may use JAX as soon as the config loads it.
+    backend.start(device, distributed)
     config = read_config(target, changes, methods, seeds)
     if (
         out is not None
@@ -46,7 +48,6 @@ def run(
         raise InputError(f"a run in {out} would overwrite {target}; choose another --out")
     if out is not None and (out / TRIALS).exists():
         raise InputError(f"{out} holds a search and not a run; choose another --out")
-    backend.start(device, distributed)
     _run(prepare(config), out, restart)
 
 

@@ -34,8 +34,8 @@ def search(
     restart: bool,
     device: str | None,
 ) -> None:
-    config = read_search(target, changes, methods)
     backend.start(device)
+    config = read_search(target, changes, methods)
     prepared = prepare_search(config)
     out = out or new_folder(prepared.plain.dataset.name)
     folder = SearchFolder(out, prepared.identity())

@@ -15,17 +15,19 @@ from ugcl_jax.data.load import load
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.summary import summarise
 from ugcl_jax.errors import InputError
-from ugcl_jax.estimator.model import MANIFEST, Model, is_model
+from ugcl_jax.estimator.model import Model
 from ugcl_jax.estimator.predictions import COLUMNS, FIELD_COLUMNS
-from ugcl_jax.experiments.config import check_learner_table
+from ugcl_jax.estimator.saving import MANIFEST, is_model, saveable_recipe
+from ugcl_jax.experiments.config import check_changed_keys, check_learner_table, with_lists
 from ugcl_jax.experiments.csv_text import to_csv
 from ugcl_jax.experiments.wording import counted, figure
-from ugcl_jax.methods.settings import DEFAULT_METHOD
+from ugcl_jax.methods.settings import DEFAULT_METHOD, Settings
 from ugcl_jax.storage import files as storage
 from ugcl_jax.validation import validated
 
 Changes: TypeAlias = dict[str, dict[str, Any]]
 
+JSON_ONLY = "settings", "architecture"
 LEFT_OUT = {
     "skipped": "taught before",
     "repeated": "repeating another row",
@@ -45,8 +47,7 @@ def learn(
     regression: bool,
     seed: int | None,
 ) -> None:
-    options, settings = _read_options(changes, also="learner"), changes["learner"]
-    check_learner_table(settings)
+    options = _read_options(changes | {"learner": {}})
     wanted = None if classes is None else next(csv.reader([classes], skipinitialspace=True), [])
     _check_folder(folder)
     backend.start()
@@ -57,16 +58,17 @@ def learn(
         exists = is_model(folder)
         if exists:
             model = Model.load(folder)
+            settings = _settings(changes, type(model.settings))
             asked = {"method": method, "seed": seed, "regression": regression or None} | settings
             devices = asked.pop("devices", None)
             _check_unchanged(folder, model, asked | changes["data"])
             model = replace(model, settings=model.settings.model_copy(update={"devices": devices}))
             model = model.learn(data, classes=wanted, options=options)
         else:
-            settings = settings | {"regression": regression, "seed": seed or 0}
-            model = Model.create(
-                data, method or DEFAULT_METHOD, classes=wanted, options=options, **settings
-            )
+            method = method or DEFAULT_METHOD
+            settings = _settings(changes, saveable_recipe(method).settings_type)
+            settings |= {"regression": regression, "seed": seed or 0}
+            model = Model.create(data, method, classes=wanted, options=options, **settings)
         if model.lessons[-1]["learnt"]:
             model.save(folder)
     _say_lesson(folder, model, exists)
@@ -140,7 +142,7 @@ def inspect(target: str, changes: Changes, as_json: bool) -> None:
         facts = summarise(load(target, options))
     if as_json:
         return say_json(facts)
-    say_pairs({key.replace("_", " "): _spelt(facts[key]) for key in facts if key != "settings"})
+    say_pairs({key.replace("_", " "): _spelt(facts[key]) for key in facts if key not in JSON_ONLY})
     if facts["classes"]:
         say()
         say_table(("class", "items"), ([name, f"{n:,}"] for name, n in facts["classes"].items()))
@@ -153,9 +155,16 @@ def _spelt(fact: Any) -> str:
     return fact if isinstance(fact, str) else f"{fact if isinstance(fact, int) else len(fact):,}"
 
 
-def _read_options(changes: Changes, also: str = "") -> ReadOptions:
+def _settings(changes: Changes, kind: type[Settings]) -> dict[str, Any]:
+    check_changed_keys(changes["learner"], kind.model_fields)
+    given = with_lists(changes["learner"], kind)
+    return check_learner_table(given, kind=kind).model_dump(mode="json", include=set(given))
+
+
+def _read_options(changes: Changes) -> ReadOptions:
+    check_changed_keys(changes["learner"])
     for table, values in changes.items():
-        if values and table not in ("data", also):
+        if values and table != "data":
             raise InputError(
                 f"--set {next(iter(values))}: keys of [{table}] do not apply to this command"
             )

@@ -15,9 +15,10 @@ from ugcl_jax.data.streams.stream import natural_order
 from ugcl_jax.data.tables.numerals import numbers
 from ugcl_jax.data.tables.table import Table, text_array
 from ugcl_jax.errors import InputError, listing, notify
-from ugcl_jax.graphs.collection import BACKGROUND, Items, among
-from ugcl_jax.graphs.hashing import item_hashes, mix
-from ugcl_jax.models.backbones.network import Params
+from ugcl_jax.graphs.collection import Items, among
+from ugcl_jax.graphs.hashing import mix
+from ugcl_jax.graphs.units import UNITS
+from ugcl_jax.models.params import Params
 from ugcl_jax.models.scaler import outlying_share
 
 LARGEST_TARGET = 1e30
@@ -25,7 +26,7 @@ OUTLYING_SHARE = 0.1
 
 
 def select(
-    dataset: Dataset, taught: np.ndarray, classes: Iterable[str] | None
+    dataset: Dataset, keys: np.ndarray, taught: np.ndarray, classes: Iterable[str] | None
 ) -> tuple[np.ndarray, np.ndarray, dict[str, int]]:
     """(K,) a mask of the items to teach, (K, 2) all items' hashes, and counts of the others.
 
@@ -42,10 +43,10 @@ def select(
             f"{dataset.name} has no labelled item to train on; check its labels and any split "
             "column, or name the label column with --label"
         )
-    hashes = np.column_stack([item_keys(dataset), _text_hashes(labels)])
+    hashes = np.column_stack([keys, _text_hashes(labels)])
     pairs = mix(hashes[:, 0]) + hashes[:, 1]
     before = np.isin(pairs, mix(taught[:, 0]) + taught[:, 1])
-    background = _text_hashes([BACKGROUND] if dataset.scenario == "nodes-in-graphs" else [])
+    background = _text_hashes(UNITS[dataset.scenario].background)
     is_known = np.isin(hashes[:, 0], taught[~np.isin(taught[:, 1], background), 0])
     if dataset.presumed is not None:
         before |= is_known & dataset.presumed
@@ -80,9 +81,15 @@ def without_known_fields(dataset: Dataset, guesses: np.ndarray) -> Dataset:
     return replace(dataset, labels=labels)
 
 
-def item_keys(dataset: Dataset) -> np.ndarray:
-    """(K,) 64-bit hashes that identify items from one file to the next."""
-    return item_hashes(dataset.items()) if dataset.keys is None else _text_hashes(dataset.keys)
+def item_keys(dataset: Dataset, edges: bool) -> np.ndarray:
+    """(K,) 64-bit hashes that identify items from one file to the next.
+
+    With `edges`, graphs that differ only in their edges' kinds or features are different items.
+    """
+    if dataset.keys is not None:
+        return _text_hashes(dataset.keys)
+    items = dataset.items()
+    return UNITS[dataset.scenario].hashes(items if edges else items.without_edge_data())
 
 
 def with_numeric_labels(dataset: Dataset) -> Dataset:
@@ -137,9 +144,7 @@ def _wanted(dataset: Dataset, classes: Iterable[str] | None) -> np.ndarray:
     for name in natural_order(wanted - present):
         listed = listing(natural_order(present)) or "no label"
         raise InputError(f"--classes: {dataset.name} has no {name!r}; it has {listed}")
-    if dataset.scenario == "nodes-in-graphs":
-        wanted.add(BACKGROUND)
-    return among(dataset.labels, wanted)
+    return among(dataset.labels, [*wanted, *UNITS[dataset.scenario].background])
 
 
 def _first_rows(values: np.ndarray, mask: np.ndarray) -> np.ndarray:

@@ -8,26 +8,29 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-from scipy.special import softmax
 
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.limits import check_classes
 from ugcl_jax.data.load import load
 from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.data.streams.stream import natural_order
 from ugcl_jax.errors import InputError
 from ugcl_jax.estimator import lessons
-from ugcl_jax.estimator.evaluation import class_scores, scored_items, target_scores
+from ugcl_jax.estimator.evaluation import scored_items
 from ugcl_jax.estimator.predictions import Predictions
+from ugcl_jax.estimator.saving import read_model, saveable_recipe, write_model
 from ugcl_jax.graphs.collection import Items
+from ugcl_jax.methods.builtin import RECIPES
 from ugcl_jax.methods.contract import Info, Learner, State, state_bytes
+from ugcl_jax.methods.recipe import REPLACED_SETTINGS, warn_of_unread
 from ugcl_jax.methods.settings import DEFAULT_METHOD, Settings
-from ugcl_jax.plugins import find_recipe
-from ugcl_jax.storage import files as storage
+from ugcl_jax.methods.targets import Target, target_of
+from ugcl_jax.storage.architecture import architecture_of, parts_of
+from ugcl_jax.storage.files import FORMAT
 from ugcl_jax.validation import validated
 
 Data: TypeAlias = Dataset | str | Path
 
-MANIFEST = "model.json"
 NOT_TEACHABLE = {
     "joint": "it needs all the old data again",
     "gesn-joint": "it needs the vectors of all the old data again",
@@ -39,8 +42,11 @@ NOT_TEACHABLE = {
 class Model:
     """A learner's state with all that it takes to read new data. It never changes in place.
 
-    >>> model = Model.create("first.csv").learn("more.csv")  # doctest: +SKIP
-    >>> model.predict("new.csv").labels  # doctest: +SKIP
+    >>> from ugcl_jax import from_smiles
+    >>> model = Model.create(from_smiles(["CCO", "CCCO", "CCN", "CCCN"], ["O", "O", "N", "N"]))
+    >>> model = model.learn(from_smiles(["CCS", "CCCS"], ["S", "S"]))
+    >>> model.predict(from_smiles(["CCCS", "CCO"])).labels.tolist()
+    ['S', 'O']
 
     Data is a `Dataset`, a path or a catalogue name; `options` say how to read the latter two.
 
@@ -51,6 +57,9 @@ class Model:
         state: what the learner knows.
         taught: sorted (K, 2) hashes of each item taught, and of its label.
         lessons: what each lesson changed, in JSON values.
+        architecture: the learner's parts with all their constants, in JSON values; None for
+            those that the method has today.
+        hashes_edges: whether edge kinds and features tell one taught graph from another.
     """
 
     method: str
@@ -59,6 +68,8 @@ class Model:
     state: State
     taught: np.ndarray
     lessons: tuple[dict[str, Any], ...] = ()
+    architecture: dict[str, Any] | None = None
+    hashes_edges: bool = False
 
     @classmethod
     def create(
@@ -76,11 +87,29 @@ class Model:
             raise InputError(
                 f"{method} cannot be taught in lessons, as {NOT_TEACHABLE[method]}; use ugcl run"
             )
-        recipe = _saveable_recipe(method)
+        for role in REPLACED_SETTINGS.keys() & settings.keys():
+            raise InputError(
+                f"a model cannot save the code of a user's {role}; use make_learner, or install a "
+                "recipe that builds it with an entry point"
+            )
+        recipe = saveable_recipe(method)
         dataset = data if isinstance(data, Dataset) else load(data, options)
-        chosen = validated(Settings, settings | {"scenario": dataset.scenario})
+        given = validated(recipe.settings_type, settings | {"scenario": dataset.scenario})
+        chosen = recipe.resolved(given)
+        warn_of_unread(settings.keys() - recipe.keys_read(chosen), [method])
         state, nothing = recipe(chosen).init(seed), np.zeros((0, 2), np.uint64)
-        model = cls(method, chosen, _as_json(dataset.featuriser), state, nothing)
+        parts = recipe.parts(chosen)
+        readers = (getattr(part, "reads_edge_features", False) for part in parts.values())
+        model = cls(
+            method,
+            chosen,
+            _as_json(dataset.featuriser),
+            state,
+            nothing,
+            architecture=architecture_of(parts),
+            # A user's recipe does not show its parts, so they may read anything.
+            hashes_edges=method not in RECIPES or any(readers),
+        )
         return model.learn(dataset, classes=classes, options=options)
 
     def learn(
@@ -95,22 +124,21 @@ class Model:
         What an earlier lesson taught is skipped, and so are labels outside `classes` and rows
         that the data marks for validation or test. `lessons[-1]` tells what changed.
         """
-        dataset = self._read(data, options)
-        if self.settings.regression:
-            dataset = lessons.with_numeric_labels(dataset)
-        else:
+        dataset = self._read_labelled(data, options)
+        if not self._target.is_numeric:
             check_classes(dataset.labels, dataset.name, options or ReadOptions())
         blank = int(np.sum(dataset.labels == ""))
         if dataset.presumed is not None and dataset.presumed.any() and self.state.classes:
             guesses = self._answers(dataset.items().select(dataset.presumed))[0]
             dataset = lessons.without_known_fields(dataset, guesses)
-        chosen, hashes, counts = lessons.select(dataset, self.taught, classes)
+        keys = lessons.item_keys(dataset, self.hashes_edges)
+        chosen, hashes, counts = lessons.select(dataset, keys, self.taught, classes)
         counts["recognised"] = int(np.sum(dataset.labels == "")) - blank
         counts["unlabelled"] -= counts["recognised"]
         state, info = self.state, Info()
         if chosen.any():
             state, info = self.learner.learn(state, self._items(dataset, chosen))
-        labels = () if self.settings.regression else dataset.labels[chosen]
+        labels = () if self._target.is_numeric else dataset.labels[chosen]
         lesson = lessons.describe(dataset, labels, self.state.classes, counts, info)
         taught = np.unique(np.vstack([self.taught, hashes[chosen]]), axis=0)
         return replace(self, state=state, taught=taught, lessons=(*self.lessons, lesson))
@@ -122,22 +150,17 @@ class Model:
 
     def evaluate(self, data: Data, *, options: ReadOptions | None = None) -> dict[str, Any]:
         """Scores on the labelled items of `data`; only on its test rows, if it marks any."""
-        dataset = self._read(data, options)
-        if self.settings.regression:
-            dataset = lessons.with_numeric_labels(dataset)
-        known = None if self.settings.regression else self.state.classes
-        chosen, counts = scored_items(dataset, known)
+        dataset, classes = self._read_labelled(data, options), self.state.classes
+        chosen, counts = scored_items(dataset, self._target, classes)
         truth, answers = dataset.labels[chosen], self._answers(self._items(dataset, chosen))[0]
-        scores = (
-            target_scores(truth, answers) if known is None else class_scores(truth, answers, known)
-        )
-        taught = np.isin(lessons.item_keys(dataset)[chosen], self.taught[:, 0])
+        scores = self._target.scores(truth, answers, tuple(natural_order(classes)))
+        taught = np.isin(lessons.item_keys(dataset, self.hashes_edges)[chosen], self.taught[:, 0])
         return scores | counts | {"taught": int(taught.sum())}
 
     def describe(self) -> dict[str, Any]:
         """What the model is and what it was taught, in JSON values."""
         return {
-            "format": storage.FORMAT,
+            "format": FORMAT,
             "method": self.method,
             "scenario": self.settings.scenario,
             "regression": self.settings.regression,
@@ -147,32 +170,39 @@ class Model:
             "state_bytes": state_bytes(self.state),
             "lessons": list(self.lessons),
             "settings": self.settings.model_dump(mode="json"),
+            "architecture": self._architecture,
         }
 
     def save(self, folder: str | Path) -> None:
         """Write the model to `folder`, which then holds this model or the one before, whole."""
-        settings = self.settings.model_dump(mode="json", exclude={"devices"})
-        about = {"method": self.method, "settings": settings, "featuriser": self.featuriser}
-        content = {"state": self.state, "taught": self.taught}
-        with storage.locked(Path(folder)):
-            storage.save(Path(folder, MANIFEST), about | {"lessons": self.lessons}, content)
+        settings = saveable_recipe(self.method).resolved(self.settings)
+        resolved = {"settings": settings, "architecture": self._architecture}
+        write_model(Path(folder), vars(self) | resolved)
 
     @classmethod
     def load(cls, folder: str | Path) -> "Model":
         """The model that `save` wrote. No code or pickle in the folder is ever run."""
-        if not is_model(folder):
-            raise InputError(f"{folder} holds no model; make one with ugcl learn")
-        about, content = storage.load(Path(folder, MANIFEST))
-        if not _has_model_form(about, content):
-            raise storage.damaged(Path(folder, MANIFEST), f"{MANIFEST} describes no model")
-        settings = validated(Settings, about["settings"], f"{folder}: settings")
-        fields = about | content | {"settings": settings, "lessons": tuple(about["lessons"])}
-        return cls(**fields)
+        return cls(**read_model(Path(folder)))
 
     @cached_property
     def learner(self) -> Learner:
         """The method's functions; `learner.predict(state.model, graph)` can be jitted."""
-        return _saveable_recipe(self.method)(self.settings)
+        return saveable_recipe(self.method)(self.settings, **parts_of(self._architecture))
+
+    @property
+    def _architecture(self) -> dict[str, Any]:
+        if self.architecture is not None:
+            return self.architecture
+        recipe = saveable_recipe(self.method)
+        return architecture_of(recipe.parts(recipe.resolved(self.settings)))
+
+    @property
+    def _target(self) -> Target:
+        return target_of(self.settings)
+
+    def _read_labelled(self, data: Data, options: ReadOptions | None) -> Dataset:
+        dataset = self._read(data, options)
+        return lessons.with_numeric_labels(dataset) if self._target.is_numeric else dataset
 
     def _read(self, data: Data, options: ReadOptions | None) -> Dataset:
         dataset = data if isinstance(data, Dataset) else load(data, options, self.featuriser)
@@ -200,38 +230,7 @@ class Model:
         scores = np.zeros((0, max(len(self.state.classes), 1)))
         if len(items):
             scores = self.learner.score(self.state, items.unlabelled())
-        if self.settings.regression:
-            return scores[:, 0].astype(np.float64), None
-        labels = np.array(self.state.classes, object)[scores.argmax(axis=1)]
-        return labels, softmax(scores.astype(np.float64), axis=1).max(axis=1)
-
-
-def is_model(folder: str | Path) -> bool:
-    """Whether `folder` holds a saved model, sound or damaged."""
-    return Path(folder, MANIFEST).exists()
-
-
-def _has_model_form(about: dict[str, Any], content: Any) -> bool:
-    """Whether these are what `Model.save` writes, and not another file with a right checksum."""
-    types: dict[str, type] = {"method": str, "settings": dict, "featuriser": dict, "lessons": list}
-    types |= {"state": State, "taught": np.ndarray}
-    fields = about | content if isinstance(content, dict) else {}
-    return {key: type(value) for key, value in fields.items()} == types and all(
-        isinstance(lesson, dict)
-        and isinstance(lesson.get("learnt"), int)
-        and isinstance(lesson.get("classes"), dict)
-        and all(isinstance(count, int) for count in lesson["classes"].values())
-        for lesson in fields["lessons"]
-    )
-
-
-def _saveable_recipe(method: str) -> Any:
-    if ":" in method:
-        raise InputError(
-            f"a model cannot use {method}, since opening a model must not run a file that it "
-            "names; install the method with an entry point, and give that name"
-        )
-    return find_recipe(method)
+        return self._target.decode(scores, self.state.classes)
 
 
 def _as_json(values: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ugcl_jax import metrics
+from ugcl_jax.storage.migrations import effective_settings
 
 RESULTS, REPORT, CHECKPOINT = "results.json", "report.html", "checkpoint.json"
 RESULTS_FORMAT = 1
@@ -21,6 +22,7 @@ class MethodRuns:
         label: what tables call it.
         name: the recipe's.
         settings: the `[learner]` table with the method's own changes, and without `devices`.
+        effective: the resolved value of each key that it reads.
         uses_task_identity: whether it is told each item's task, and so cannot be ranked.
         file_checksum: of the file that defines a user's method.
         runs: one for each seed and fold, as in `results.json`.
@@ -30,6 +32,7 @@ class MethodRuns:
     label: str
     name: str
     settings: dict[str, Any]
+    effective: dict[str, Any]
     uses_task_identity: bool
     file_checksum: str | None
     runs: list[dict[str, Any]]
@@ -91,6 +94,7 @@ class MethodRuns:
         return self.scores() | {
             "gap_to": self.gap_to,
             "uses_task_identity": self.uses_task_identity,
+            "settings": self.effective,
             "file_checksum": self.file_checksum,
             "per_class": self.per_class(),
             "runs": self.runs,
@@ -100,17 +104,14 @@ class MethodRuns:
 def methods_of(results: dict[str, Any]) -> list[MethodRuns]:
     """The methods in the content of a `results.json`."""
     names = {entry["label"]: entry["name"] for entry in results["config"]["methods"]}
-    return [
-        MethodRuns(
-            label,
-            names[label],
-            _settings_of(results["config"], label),
-            method["uses_task_identity"],
-            method["file_checksum"],
-            method["runs"],
-        )
-        for label, method in results["methods"].items()
-    ]
+    methods = []
+    for label, method in results["methods"].items():
+        settings, effective = _settings_of(results["config"], label), method.get("settings")
+        if effective is None:  # Release 0.1.0 did not record them.
+            effective = effective_settings(names[label], results["protocol"]["scenario"], settings)
+        facts = (method[key] for key in ("uses_task_identity", "file_checksum", "runs"))
+        methods.append(MethodRuns(label, names[label], settings, effective, *facts))
+    return methods
 
 
 def merged_protocol(protocols: list[dict[str, Any]]) -> dict[str, Any]:

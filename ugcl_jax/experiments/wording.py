@@ -19,7 +19,7 @@ def counted(count: int, noun: str) -> str:
 
 def setting(value: Any) -> str:
     """A setting's value, as `--set` takes it."""
-    return "default" if value is None else json.dumps(value).strip('"').replace(", ", ",")
+    return "none" if value is None else json.dumps(value).strip('"').replace(", ", ",")
 
 
 def assigned(settings: dict[str, Any]) -> str:

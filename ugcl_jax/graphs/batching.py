@@ -227,6 +227,22 @@ def to_graphs_tuple(graphs: GraphSet) -> GraphsTuple:
     return jax.tree.map(lambda stacked: stacked[0], packed.graph)
 
 
+def example_graph(like: GraphSet | GraphsTuple | int) -> GraphsTuple:
+    """A small padded graph of zeros, which shows an `init` the form of its input.
+
+    Args:
+        like: host graphs, or a number of node features. A GraphsTuple is returned as it is.
+    """
+    if isinstance(like, GraphsTuple):
+        return like
+    features = np.zeros((4, like.width if isinstance(like, GraphSet) else like))
+    pairs = GraphSet.from_edges(features, np.array([0, 2]), np.array([1, 3]), [2, 2])
+    if isinstance(like, GraphSet):
+        kinds, columns = like.edge_data(np.full(pairs.adjacency.nnz, -1))
+        pairs = replace(pairs, edge_kinds=kinds, edge_features=columns)
+    return to_graphs_tuple(pairs)
+
+
 def _spread(values: np.ndarray, used: np.ndarray, padding: np.ndarray | int) -> np.ndarray:
     spread = np.empty(used.shape, values.dtype)
     spread[...] = padding

@@ -222,13 +222,14 @@ class Items:
     """K items and the graphs that they live in. A task is its training items.
 
     Attributes:
-        scenario: in `graphs` an item is a graph; otherwise it is a node.
+        scenario: in `graphs` an item is a graph; otherwise it is a node. Behind an encoder, a
+            readout's items are `vectors`: rows of `graphs.features`, with no edges.
         graphs: all that a learner may see of the data.
         index: (K,) each item's graph or node number in `graphs`.
         labels: (K,) strings, empty where unknown.
     """
 
-    scenario: Scenario
+    scenario: Scenario | Literal["vectors"]
     graphs: GraphSet
     index: np.ndarray
     labels: np.ndarray
@@ -252,6 +253,10 @@ class Items:
     def unlabelled(self) -> "Items":
         """The same items with their labels withheld."""
         return replace(self, labels=np.full(len(self), "", object))
+
+    def without_edge_data(self) -> "Items":
+        """The same items in graphs whose edges have only weights."""
+        return replace(self, graphs=self.graphs.without_edge_data())
 
     def compact(self) -> "Items":
         """The same items with only the graphs that hold one, each graph once."""

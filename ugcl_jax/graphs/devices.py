@@ -82,21 +82,21 @@ def whole(tree: Any, mesh: Mesh | None) -> Any:
     return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
 
 
-def joined(shards: Batch, items_are_graphs: bool) -> Batch:
+def joined(shards: Batch, item_rows: Callable[[int, int], int]) -> Batch:
     """One batch whose rows match the results of `over_shards`, so losses need not know of devices.
 
-    Each shard's padding stays where it was, and the masks tell it from the rest.
+    Each shard's padding stays where it was, and the masks tell it from the rest. Of a shard's
+    numbers of graph slots and node slots, `item_rows` gives the one that its items count in.
     """
     count, graph_slots = shards.graph_mask.shape
     if count == 1:
         return jax.tree.map(lambda part: part[0], shards)
-    assert shards.plan is not None
-    node_slots = shards.plan.owners.shape[1]
+    nodes = shards.graph.nodes
+    node_slots = nodes.shape[-2]
 
     def shifted(indices: jax.Array, slots: int) -> jax.Array:
         return indices + jnp.arange(count)[:, None] * slots
 
-    nodes = shards.graph.nodes
     if isinstance(nodes, SparseMatrix):
         shape = count * node_slots, nodes.shape[1]
         nodes = SparseMatrix(shifted(nodes.rows, node_slots), nodes.columns, nodes.values, shape)
@@ -105,6 +105,6 @@ def joined(shards: Batch, items_are_graphs: bool) -> Batch:
         senders=shifted(shards.graph.senders, node_slots),
         receivers=shifted(shards.graph.receivers, node_slots),
     )
-    items = shifted(shards.items, graph_slots if items_are_graphs else node_slots)
+    items = shifted(shards.items, item_rows(graph_slots, node_slots))
     batch = Batch(graph, shards.graph_mask, items, shards.labels)
-    return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:]), batch)
+    return jax.tree.map(lambda part: jax.lax.collapse(part, 0, 2), batch)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jraph import GraphsTuple
 
 from ugcl_jax.graphs.sparse import Ordering, SparseMatrix, multiply
@@ -99,20 +100,47 @@ def node_mask(graph: GraphsTuple) -> jax.Array:
     return graph_mask(graph)[node_owners(graph)]
 
 
-def adjacency(graph: GraphsTuple, plan: Plan | None = None) -> SparseMatrix:
-    """The (N, N) matrix whose entry [v, u] weighs the edge u -> v.
+def edge_weights(graph: GraphsTuple) -> jax.Array:
+    """(E,) `graph.edges` if it has one value an edge, or its entry "weight"; otherwise ones.
 
-    `graph.edges` gives the weights if it has one value an edge, or holds them under "weight".
-    Otherwise every edge weighs 1.
+    In the library's batches, padding edges weigh 0.
     """
     weights = graph.edges.get("weight") if isinstance(graph.edges, dict) else graph.edges
     count = len(graph.senders)
     if weights is None or weights.shape not in ((count,), (count, 1)):
-        weights = jnp.ones(count)
+        return jnp.ones(count)
+    return jnp.asarray(weights, float).reshape(count)
+
+
+def edge_features(graph: GraphsTuple) -> jax.Array:
+    """(E, D) `graph.edges` if it has several values an edge, or its entry "features".
+
+    Without either, D is 0.
+    """
+    if isinstance(graph.edges, dict):
+        features = graph.edges.get("features")
+    else:
+        features = graph.edges if np.shape(graph.edges)[1:] > (1,) else None
+    count = len(graph.senders)
+    return jnp.zeros((count, 0)) if features is None else jnp.asarray(features, float)
+
+
+def dense_nodes(graph: GraphsTuple) -> GraphsTuple:
+    """`graph` with its node features as an (N, F) array, if they were sparse."""
+    nodes = graph.nodes
+    if not isinstance(nodes, SparseMatrix):
+        return graph
+    return graph._replace(
+        nodes=jnp.zeros(nodes.shape).at[nodes.rows, nodes.columns].add(nodes.values)
+    )
+
+
+def adjacency(graph: GraphsTuple, plan: Plan | None = None) -> SparseMatrix:
+    """The (N, N) matrix whose entry [v, u] is the `edge_weights` of the edge u -> v."""
     return SparseMatrix(
         rows=jnp.asarray(graph.receivers, jnp.int32),
         columns=jnp.asarray(graph.senders, jnp.int32),
-        values=jnp.asarray(weights, float).reshape(count),
+        values=edge_weights(graph),
         shape=(node_count(graph), node_count(graph)),
         ordering=None if plan is None else plan.ordering,
     )

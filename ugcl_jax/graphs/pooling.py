@@ -4,12 +4,25 @@ import jax
 import jax.numpy as jnp
 
 from ugcl_jax.graphs.padded import GraphsTuple, Plan, node_owners
+from ugcl_jax.graphs.sparse import Ordering, SparseMatrix, multiply
 
 
 def sum_pool(graph: GraphsTuple, states: jax.Array, plan: Plan | None = None) -> jax.Array:
     """The sum of each graph's node states."""
     owners = node_owners(graph, plan)
     return jax.ops.segment_sum(states, owners, len(graph.n_node), indices_are_sorted=True)
+
+
+def weighted_sum_pool(
+    graph: GraphsTuple, states: jax.Array, weights: jax.Array, plan: Plan | None = None
+) -> jax.Array:
+    """The sum of each graph's node states, each times its (N,) `weights`."""
+    if plan is None:
+        return sum_pool(graph, weights[:, None] * states)
+    # As a sparse product, the sum needs neither a weighted copy nor a scatter.
+    starts = jnp.cumulative_sum(graph.n_node, include_initial=True)
+    nodes, shape = jnp.arange(len(states), dtype=starts.dtype), (len(graph.n_node), len(states))
+    return multiply(SparseMatrix(plan.owners, nodes, weights, shape, Ordering(starts)), states)
 
 
 def mean_pool(graph: GraphsTuple, states: jax.Array, plan: Plan | None = None) -> jax.Array:

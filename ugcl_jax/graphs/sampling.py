@@ -1,6 +1,7 @@
 """Neighbourhoods of nodes in one large graph: whole, or sampled to a bounded size."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -40,8 +41,20 @@ def receptive_field(
     the whole graph: the edges that are followed stand in for the rest, and an outermost node gets
     one self-loop in place of its edges. Without sampling, the seeds' outputs are exact.
     """
-    nodes, adjacency, reach = _expand(graphs, seeds, fanouts, degrees, rng)
-    return Field(GraphSet(graphs.features[nodes], adjacency, offsets_of([len(nodes)])), reach)
+    nodes, adjacency, edges, reach = _expand(graphs, seeds, fanouts, degrees, rng)
+    offsets = offsets_of([len(nodes)])
+    field = GraphSet(graphs.features[nodes], adjacency, offsets, *graphs.edge_data(edges))
+    return Field(field, reach)
+
+
+def induced_field(graphs: GraphSet, seeds: np.ndarray, hops: int) -> Field:
+    """The nodes within `hops` of distinct `seeds`, with all the edges among them as they are."""
+    rings, reached = [seeds], np.zeros(graphs.node_count, bool)
+    for _ in range(hops):
+        reached[rings[-1]] = True
+        senders = np.unique(graphs.adjacency.indices[graphs.edges_into(rings[-1])[0]])
+        rings.append(senders[~reached[senders]])
+    return Field(graphs.subgraph(np.concatenate(rings)), np.cumsum([len(ring) for ring in rings]))
 
 
 def neighbourhoods(
@@ -50,10 +63,11 @@ def neighbourhoods(
     """A sampled receptive field for each seed, as a graph of its own that starts at the seed."""
     count = graphs.node_count
     apart = np.arange(len(seeds)) * count + seeds
-    codes, adjacency, _ = _expand(graphs, apart, fanouts, in_degrees(graphs), rng)
-    order = np.argsort(codes // count, kind="stable")
+    codes, adjacency, edges, _ = _expand(graphs, apart, fanouts, in_degrees(graphs), rng)
+    features, edge_data = graphs.features[codes % count], graphs.edge_data(edges)
+    together = GraphSet(features, adjacency, offsets_of([len(codes)]), *edge_data)
     offsets = offsets_of(np.bincount(codes // count, minlength=len(seeds)))
-    return GraphSet(graphs.features[codes[order] % count], adjacency[order][:, order], offsets)
+    return replace(together.subgraph(np.argsort(codes // count, kind="stable")), offsets=offsets)
 
 
 def fits_whole(graphs: GraphSet, seeds: np.ndarray, hops: int, nodes: int, edges: int) -> bool:
@@ -74,11 +88,16 @@ def _expand(
     fanouts: Sequence[int | None],
     degrees: np.ndarray,
     rng: np.random.Generator,
-) -> tuple[np.ndarray, sparse.csr_array, np.ndarray]:
-    """Grow outwards from codes `copy * N + node`; different copies of the graph never meet."""
+) -> tuple[np.ndarray, sparse.csr_array, np.ndarray, np.ndarray]:
+    """Grow outwards from codes `copy * N + node`; different copies of the graph never meet.
+
+    Returns:
+        The codes reached, their adjacency, the place of each of its entries among the edges of
+        `graphs` or -1 for a closing self-loop, and the `Field.reach`.
+    """
     count, matrix = graphs.node_count, graphs.adjacency
     codes = frontier = np.asarray(seeds, np.int64)
-    reach, counts, columns, weights = [len(codes)], [], [], []
+    reach, counts, columns, weights, followed = [len(codes)], [], [], [], []
     for fanout in fanouts:
         nodes = frontier % count
         edges, taken = _choose_edges(graphs, nodes, fanout, rng)
@@ -96,6 +115,7 @@ def _expand(
         counts.append(taken)
         columns.append(numbers[which[len(codes) :]])
         weights.append(values)
+        followed.append(edges)
         codes = np.concatenate([codes, frontier])
         reach.append(len(codes))
     adjacency = csr(
@@ -104,7 +124,12 @@ def _expand(
         offsets_of(np.concatenate([*counts, np.ones(len(frontier), int)])),
         len(codes),
     )
-    return codes, adjacency, np.array(reach)
+    return (
+        codes,
+        adjacency,
+        np.concatenate([*followed, np.full(len(frontier), -1)]),
+        np.array(reach),
+    )
 
 
 def _choose_edges(

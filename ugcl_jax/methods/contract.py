@@ -1,7 +1,7 @@
 """What every method is: a few functions over an explicit state."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from ugcl_jax.errors import InputError
-from ugcl_jax.graphs.collection import GraphSet, Items, Scenario
+from ugcl_jax.graphs.collection import Items
 from ugcl_jax.graphs.padded import GraphsTuple
 
 Info: TypeAlias = dict[str, Any]
@@ -69,27 +69,13 @@ class Learner(NamedTuple):
         return self.for_task is not None
 
 
-def check_scenario(scenario: Scenario, task: Items) -> None:
+def check_scenario(scenario: str, task: Items) -> None:
     """Refuse a task that a learner for `scenario` cannot read."""
     if task.scenario != scenario:
         raise InputError(
             f"the learner is for the scenario {scenario}, but the task is of {task.scenario}; "
             f'build the learner or its settings with scenario="{task.scenario}"'
         )
-
-
-def grown_classes(state: State, task: Items) -> tuple[str, ...]:
-    """The known classes, then the task's new ones in sorted order."""
-    names = set(task.labels.tolist())
-    if not names or "" in names:
-        raise InputError("a task needs at least one item, and a label on each")
-    return state.classes + tuple(sorted(names.difference(state.classes)))
-
-
-def class_numbers(labels: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:
-    """(K,) the place of each label in `classes`."""
-    numbers = {name: number for number, name in enumerate(classes)}
-    return np.array([numbers[label] for label in labels.tolist()], np.int32)
 
 
 class Purpose(IntEnum):
@@ -116,9 +102,9 @@ def key_for(state: State, purpose: Purpose) -> jax.Array:
 
 def state_bytes(value: Any) -> int:
     """The size of the arrays in a state."""
-    if isinstance(value, State | Items | GraphSet):
-        value = vars(value)
-    if isinstance(value, dict):
+    if is_dataclass(value):
+        value = [getattr(value, each.name) for each in fields(value)]
+    if isinstance(value, Mapping):
         value = list(value.values())
     if sparse.issparse(value):
         value = [value.data, value.indices, value.indptr]

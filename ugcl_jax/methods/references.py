@@ -2,39 +2,35 @@
 
 from collections import Counter
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy.special import log_softmax
 
-from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.collection import Items
 from ugcl_jax.graphs.padded import GraphsTuple, node_count
-from ugcl_jax.methods.contract import (
-    Info,
-    Learner,
-    State,
-    check_scenario,
-    class_numbers,
-    grown_classes,
-)
-from ugcl_jax.methods.gradient.trained import Strategy, trained
+from ugcl_jax.graphs.units import UNITS
+from ugcl_jax.methods.contract import Info, Learner, State, check_scenario
+from ugcl_jax.methods.gradient.strategy import Strategy
+from ugcl_jax.methods.gradient.trained import trained
 from ugcl_jax.methods.settings import Settings
-from ugcl_jax.models.backbones.network import Params
+from ugcl_jax.methods.targets import CLASSES, require_classes
+from ugcl_jax.models.params import Params
 
 
-def independent(settings: Settings) -> Learner:
+def independent(settings: Settings, network: Any, optimizer: Any) -> Learner:
     """A fresh network for each task, and each test item's task is given: it cannot forget.
 
     Asked without a task, each class gets its best log-probability among the networks.
     """
-    single = trained(settings, Strategy())
+    single = trained(settings, Strategy(), network, optimizer)
 
     def learn(state: State, task: Items) -> tuple[State, Info]:
         own, info = single.learn(State(state.seed, state.tasks), task)
-        classes = grown_classes(state, task)
-        columns = class_numbers(np.array(own.classes, object), classes).astype(np.float32)
+        classes = CLASSES.grown(state.classes, task.labels)
+        columns = CLASSES.encode(np.array(own.classes, object), classes).astype(np.float32)
         earlier = state.model["networks"] if state.model else []
         model = {"networks": [*earlier, {"model": own.model, "columns": columns}]}
         return replace(state, tasks=own.tasks, classes=classes, model=model), info
@@ -68,12 +64,11 @@ def independent(settings: Settings) -> Learner:
 
 def majority(settings: Settings) -> Learner:
     """Answers every item with the class that has had the most training items so far."""
-    if settings.regression:
-        raise InputError("majority learns classes; for regression use analytic or gesn-ridge")
+    require_classes(settings, "majority")
 
     def learn(state: State, task: Items) -> tuple[State, Info]:
         check_scenario(settings.scenario, task)
-        classes = grown_classes(state, task)
+        classes = CLASSES.grown(state.classes, task.labels)
         counts = Counter(state.extras.get("counts", {})) + Counter(task.labels.tolist())
         shares = np.array([counts[name] for name in classes]) / counts.total()
         model = {"logits": np.log(shares).astype(np.float32)}
@@ -82,7 +77,8 @@ def majority(settings: Settings) -> Learner:
         ), {}
 
     def predict(model: Params, graph: GraphsTuple) -> jax.Array:
-        count = len(graph.n_node) if settings.scenario == "graphs" else node_count(graph)
+        # A graph without node features still has a number of graphs.
+        count = UNITS[settings.scenario].gather(lambda graph: len(graph.n_node), node_count)(graph)
         return jnp.tile(model["logits"], (count, 1))
 
     def score(state: State, items: Items) -> np.ndarray:

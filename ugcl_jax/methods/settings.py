@@ -1,6 +1,13 @@
-"""Every learner's settings: the `[learner]` table of a config."""
+"""The settings of each part, and all of them together: the `[learner]` table of a config.
 
-from typing import Annotated, Any, Literal, TypeVar
+`docs/configuration.md` explains them. The defaults here are those of `graphs`, and
+`SCENARIO_DEFAULTS` holds the differences. A None that stands for a method's own default is filled
+in by its recipe.
+"""
+
+from collections.abc import Mapping
+from types import NoneType
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import (
     BaseModel,
@@ -16,7 +23,6 @@ from pydantic import (
 from ugcl_jax.graphs.collection import Scenario
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
-Value = TypeVar("Value")
 
 DEFAULT_METHOD = "analytic"
 
@@ -41,71 +47,166 @@ SCENARIO_DEFAULTS: dict[str, dict[str, Any]] = {
     },
 }
 
+NONE = "none"
+"""How TOML, which has no null, spells a setting that is None."""
 
-class Settings(BaseModel):
-    """Each method takes the settings that concern it; `docs/configuration.md` explains them.
 
-    The defaults below are those of `graphs`, and `SCENARIO_DEFAULTS` holds the differences.
-    """
+class Part(BaseModel):
+    """The settings of one part of a learner."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+
+class ProblemSettings(Part):
     scenario: Scenario = "graphs"
     regression: bool = False
     devices: PositiveInt | None = None
 
-    backbone: Literal["gcn", "gat", "gin"] = "gcn"
+
+class NetworkSettings(Part):
+    backbone: Literal["gcn", "gat", "gin", "gine"] = "gcn"
     width: PositiveInt = 64
     depth: PositiveInt = 3
     first_residual: bool = False
 
-    epochs: PositiveInt = 50
-    batch_size: PositiveInt = 32
+
+class OptimizerSettings(Part):
     learning_rate: PositiveFloat = 3e-3
     weight_decay: NonNegativeFloat = 0.0
+
+
+class TrainingSettings(Part):
+    epochs: PositiveInt = 50
+    batch_size: PositiveInt = 32
     clip_norm: PositiveFloat = 1.0
     class_balance: Fraction = 0.0
     softmax: Literal["seen", "task"] | None = None
+
+
+class SamplingSettings(Part):
     batching: Literal["auto", "full", "sampled"] = "auto"
     fanouts: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (10, 5, 3)
 
+
+class BufferSettings(Part):
     memory: NonNegativeInt | None = None
     memory_per_class: NonNegativeInt | None = None
     selection: Literal["random", "mean-feature", "coverage"] | None = None
     coverage_distance: PositiveFloat = 0.5
     stored_fanouts: tuple[PositiveInt, ...] = (5, 2)
+
+
+class ReplaySettings(Part):
     replay_size: PositiveInt | None = None
     alpha: Fraction | None = None
+
+
+class StructureSettings(Part):
     beta: NonNegativeFloat = 0.5
     gamma: NonNegativeFloat = 0.5
     local_nodes: NonNegativeInt = 15
     distil_current: bool = False
 
+
+class PenaltySettings(Part):
     penalty: NonNegativeFloat | None = None
     importance_samples: PositiveInt = 256
+
+
+class TopologySettings(Part):
     topology_weight: NonNegativeFloat = 1.0
     sparsity: NonNegativeFloat = 1e-4
+
+
+class ProjectionSettings(Part):
     margin: NonNegativeFloat = 0.5
+
+
+class DistillationSettings(Part):
     distillation: NonNegativeFloat | None = None
     temperature: PositiveFloat | None = None
 
+
+class ReservoirSettings(Part):
     units: PositiveInt = 256
     spectral_radius: PositiveFloat = 0.9
     input_scale: PositiveFloat = 1.0
-    graph_radius: Literal["shared", "own"] = "shared"
-    pooling: Literal["sum", "mean", "max"] = "sum"
     tolerance: PositiveFloat = 1e-4
     max_steps: Annotated[int, Field(gt=0, le=1_000_000)] = 100
+
+
+class EncodingSettings(Part):
+    graph_radius: Literal["shared", "own"] = "shared"
+    pooling: Literal["sum", "mean", "max"] = "sum"
+
+
+class PerceptronSettings(Part):
     readout: Literal["linear", "mlp"] = "linear"
+
+
+class RandomFeatureSettings(Part):
     random_features: PositiveInt | None = None
+
+
+class ShrinkageSettings(Part):
     shrinkage: Annotated[float, Field(ge=1e-15, le=1e15)] | Literal["auto"] = "auto"
+
+
+# Pydantic lists the fields of the last base first.
+class Settings(
+    ShrinkageSettings,
+    RandomFeatureSettings,
+    PerceptronSettings,
+    EncodingSettings,
+    ReservoirSettings,
+    DistillationSettings,
+    ProjectionSettings,
+    TopologySettings,
+    PenaltySettings,
+    StructureSettings,
+    ReplaySettings,
+    BufferSettings,
+    SamplingSettings,
+    TrainingSettings,
+    OptimizerSettings,
+    NetworkSettings,
+    ProblemSettings,
+):
+    """The settings of all parts in one flat table; `docs/configuration.md` explains them.
+
+    A `recipe` declares settings of its own as the fields of a subclass.
+    """
 
     @model_validator(mode="before")
     @classmethod
     def _fill_scenario_defaults(cls, values: Any) -> Any:
-        return SCENARIO_DEFAULTS.get(str(values.get("scenario")), {}) | values
+        nullable = {k for k, f in cls.model_fields.items() if NoneType in get_args(f.annotation)}
+        nulls = {key: None for key in nullable & values.keys() if str(values[key]) == NONE}
+        usual = SCENARIO_DEFAULTS.get(str(values.get("scenario")), {})
+        # A default that a subclass has changed holds in every scenario.
+        kept = (k for k in usual if cls.model_fields[k].default == Settings.model_fields[k].default)
+        return {key: usual[key] for key in kept} | values | nulls
 
 
-def given(setting: Value | None, default: Value) -> Value:
-    """A setting whose default depends on the method."""
-    return default if setting is None else setting
+Chosen = TypeVar("Chosen", bound=Part)
+
+
+def with_defaults(settings: Chosen, defaults: Mapping[str, Any]) -> Chosen:
+    """`settings` with `defaults` in place of None. A default may be a function of the settings."""
+    for key, default in defaults.items():
+        if getattr(settings, key) is None:
+            value = default(settings) if callable(default) else default
+            settings = settings.model_copy(update={key: value})
+    return settings
+
+
+def keys_of(*parts: type[Part] | str) -> frozenset[str]:
+    """The keys of some parts, with any single keys among them."""
+    return frozenset(
+        key for part in parts for key in ([part] if isinstance(part, str) else part.model_fields)
+    )
+
+
+def as_toml(values: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON values with None spelt out."""
+    return {key: NONE if value is None else value for key, value in values.items()}

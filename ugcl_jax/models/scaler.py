@@ -1,34 +1,36 @@
-"""Standardises the dense continuous columns of node features."""
+"""Standardises the dense continuous columns of node and edge features."""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ugcl_jax.graphs.collection import Features, Items
-from ugcl_jax.graphs.padded import GraphsTuple
-from ugcl_jax.models.backbones.network import Params
+from ugcl_jax.errors import InputError
+from ugcl_jax.graphs.collection import Features, GraphSet, Items
+from ugcl_jax.graphs.padded import GraphsTuple, edge_features
+from ugcl_jax.graphs.units import UNITS
+from ugcl_jax.models.params import Params
 
 FAR = 3
 
 
-def fit_scaler(items: Items) -> Params:
+def fit_scaler(items: Items, edges: bool = False, standardise: bool = True) -> Params:
     """(F,) `mean` and `scale` from the items' own nodes, and `extent`, the largest scaled value.
 
     Sparse features, and columns that hold nothing but -1, 0 and 1, are left as they are. A column
     that is constant so far is only centred.
+
+    Args:
+        items: the first task.
+        edges: add `edges`, with the `mean` and `scale` of the edge features.
+        standardise: if not, every column is left as it is.
     """
-    width = items.graphs.width
-    mean, scale = np.zeros(width, np.float32), np.ones(width, np.float32)
     own = _own_features(items)
-    if isinstance(own, np.ndarray) and len(own):
-        continuous = ((own != 0) & (np.abs(own) != 1)).any(axis=0)
-        values = own[:, continuous]
-        mean[continuous] = values.mean(axis=0, dtype=np.float64)
-        spread = values.std(axis=0, dtype=np.float64)
-        scale[continuous] = np.where(spread > 1e-6 * np.abs(mean[continuous]), spread, 1)
-    scaler = {"mean": mean, "scale": scale}
-    return scaler | {"extent": np.array(_extents(scaler, own).max(initial=1), np.float32)}
+    scaler = _column_scaler(own, standardise)
+    scaler["extent"] = np.array(_extents(scaler, own).max(initial=1), np.float32)
+    if edges:
+        scaler["edges"] = _column_scaler(_edge_features(items.graphs), standardise)
+    return scaler
 
 
 def outlying_share(scaler: Params, items: Items) -> float:
@@ -45,21 +47,67 @@ def outlying_share(scaler: Params, items: Items) -> float:
 
 def scale_graph(scaler: Params, graph: GraphsTuple) -> GraphsTuple:
     """`graph` with standardised features. Jittable."""
-    return graph._replace(nodes=_scaled(scaler, graph.nodes))
+    graph, features = graph._replace(nodes=_scaled(scaler, graph.nodes)), edge_features(graph)
+    if "edges" not in scaler or not features.shape[1]:
+        return graph
+    _check_edge_width(scaler, features)
+    features = _scaled(scaler["edges"], features)
+    is_named = isinstance(graph.edges, dict)
+    return graph._replace(edges=graph.edges | {"features": features} if is_named else features)
 
 
 def scale_items(scaler: Params, items: Items) -> Items:
     """`items` with standardised features, on the host."""
-    if not np.any(scaler["mean"]) and np.all(scaler["scale"] == 1):
-        return items
-    features = items.graphs.features
-    dense = features if isinstance(features, np.ndarray) else features.toarray()
-    return replace(items, graphs=replace(items.graphs, features=_scaled(scaler, dense)))
+    graphs = items.graphs
+    if _changes(scaler):
+        features = graphs.features
+        dense = features if isinstance(features, np.ndarray) else features.toarray()
+        graphs = replace(graphs, features=_scaled(scaler, dense))
+    if "edges" in scaler:
+        if not graphs.adjacency.nnz:  # A reader cannot tell the width from no edge at all.
+            none = np.zeros((0, len(scaler["edges"]["mean"])), np.float32)
+            graphs = replace(graphs, edge_features=none if none.shape[1] else None)
+        _check_edge_width(scaler, _edge_features(graphs))
+        if _changes(scaler["edges"]):
+            graphs = replace(graphs, edge_features=_scaled(scaler["edges"], graphs.edge_features))
+    return items if graphs is items.graphs else replace(items, graphs=graphs)
+
+
+def scale_rows(scaler: Params, rows: Any) -> Any:
+    """(K, F) standardised `rows`. Jittable."""
+    return (rows - scaler["mean"]) / scaler["scale"]
+
+
+def _column_scaler(rows: Features, standardise: bool) -> Params:
+    mean, scale = np.zeros(rows.shape[1], np.float32), np.ones(rows.shape[1], np.float32)
+    if standardise and isinstance(rows, np.ndarray) and len(rows):
+        continuous = ((rows != 0) & (np.abs(rows) != 1)).any(axis=0)
+        values = rows[:, continuous]
+        mean[continuous] = values.mean(axis=0, dtype=np.float64)
+        spread = values.std(axis=0, dtype=np.float64)
+        scale[continuous] = np.where(spread > 1e-6 * np.abs(mean[continuous]), spread, 1)
+    return {"mean": mean, "scale": scale}
+
+
+def _changes(scaler: Params) -> bool:
+    return bool(np.any(scaler["mean"]) or np.any(scaler["scale"] != 1))
+
+
+def _check_edge_width(scaler: Params, features: Any) -> None:
+    expected = len(scaler["edges"]["mean"])
+    if features.shape[1] != expected:
+        raise InputError(
+            f"the first task had {expected} edge features, but this data has {features.shape[1]}; "
+            "give it the same columns"
+        )
+
+
+def _edge_features(graphs: GraphSet) -> np.ndarray:
+    return np.zeros((0, 0)) if graphs.edge_features is None else graphs.edge_features
 
 
 def _own_features(items: Items) -> Features:
-    nodes = items.graphs.nodes_of(items.index) if items.are_graphs else items.index
-    return items.graphs.features[nodes]
+    return items.graphs.features[UNITS[items.scenario].own_nodes(items)]
 
 
 def _extents(scaler: Params, features: Features) -> np.ndarray:
@@ -69,6 +117,4 @@ def _extents(scaler: Params, features: Features) -> np.ndarray:
 
 
 def _scaled(scaler: Params, features: Any) -> Any:
-    if not hasattr(features, "ndim"):
-        return features
-    return (features - scaler["mean"]) / scaler["scale"]
+    return scale_rows(scaler, features) if hasattr(features, "ndim") else features

@@ -1,67 +1,137 @@
-"""A learner's state as JSON and named arrays, and back. Nothing is pickled."""
+"""A learner's state as JSON and named arrays, and back with its types. Nothing is pickled."""
 
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from enum import Enum
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from flax.core import FrozenDict
 from scipy import sparse
 
+from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.collection import GraphSet, Items, csr
 from ugcl_jax.methods.contract import State
+from ugcl_jax.storage.records import Types, fields_of, type_name
 
 RECORDS: dict[str, type] = {"state": State, "items": Items, "graphs": GraphSet}
+"""The library's own, under names that do not depend on where they are defined."""
+
+SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+MAPPINGS: dict[str, type] = {
+    "frozen-dict": FrozenDict,
+    "counter": Counter,
+    "ordered-dict": OrderedDict,
+    "pairs": dict,
+}
+
+
+class UnsaveableError(InputError, TypeError):
+    """A state holds something that has no saved form."""
 
 
 def encode(value: Any, arrays: dict[str, np.ndarray], path: str = "") -> Any:
     """`value` as JSON, with its arrays added to `arrays` under their paths.
 
-    Whatever is not a scalar becomes an object whose one key names its type.
+    Whatever is not a plain scalar becomes an object whose one key names its type.
     """
 
-    def fields(values: dict[Any, Any]) -> dict[str, Any]:
-        if not all(isinstance(key, str) for key in values):
-            raise TypeError(f"{path} cannot be saved: the keys of a dict must be text")
+    def each(values: dict[str, Any]) -> dict[str, Any]:
         return {key: encode(part, arrays, f"{path}/{key}") for key, part in values.items()}
 
+    if isinstance(value, Enum):
+        return {"enum": [type_name(value), value.name]}
+    if isinstance(value, np.ndarray | np.generic | jax.Array) and not isinstance(value, str):
+        return _encode_array(value, arrays, path)
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
     if value is None or isinstance(value, str | int | float):
         return value
+    if sparse.issparse(value):
+        rows = value.tocsr()
+        parts = {"values": rows.data, "columns": rows.indices, "starts": rows.indptr}
+        return {"csr": each(parts | {"width": int(value.shape[1])})}
     for name, record in RECORDS.items():
         if isinstance(value, record):
-            return {name: fields(vars(value))}
-    if isinstance(value, dict):
-        return {"dict": fields(value)}
-    if isinstance(value, list | tuple):
-        parts = [encode(part, arrays, f"{path}/{at}") for at, part in enumerate(value)]
-        return {"list" if isinstance(value, list) else "tuple": parts}
-    if sparse.issparse(value):
-        rows = {"values": value.data, "columns": value.indices, "starts": value.indptr}
-        return {"csr": fields(rows | {"width": int(value.shape[1])})}
-    if not isinstance(value, np.ndarray | np.generic | jax.Array):
-        raise TypeError(f"{path} cannot be saved: a state may not hold a {type(value).__name__}")
+            return {name: each(vars(value))}
+    if (fields := fields_of(value)) is not None:
+        return {"record": [type_name(value), each(fields)]}
+    if type(value) is dict and all(isinstance(key, str) for key in value):
+        return {"dict": each(value)}
+    for name, kind in MAPPINGS.items():
+        if isinstance(value, kind):
+            pairs = value.items()  # type: ignore[attr-defined]
+            return {
+                name: [[encode(p, arrays, f"{path}/{pair[0]}") for p in pair] for pair in pairs]
+            }
+    for name, kind in SEQUENCES.items():
+        if isinstance(value, kind):
+            listed: Any = value
+            return {name: [encode(part, arrays, f"{path}/{at}") for at, part in enumerate(listed)]}
+    raise UnsaveableError(
+        f"{path} cannot be saved: it is a {type(value).__name__}, and a state should hold arrays, "
+        "numbers and text in dicts, lists, tuples, named tuples and dataclasses"
+    )
+
+
+def decode(tree: Any, arrays: dict[str, np.ndarray]) -> Any:
+    """The inverse of `encode`."""
+    types = Types()
+
+    def each(nodes: dict[str, Any]) -> dict[str, Any]:
+        return {key: decoded(node) for key, node in nodes.items()}
+
+    decoders: dict[str, Callable[[Any], Any]] = {
+        "array": lambda name: arrays[name],
+        "text": lambda cells: np.array(cells, object),
+        "scalar": lambda node: decoded(node)[()],
+        "bits": lambda parts: decoded(parts[1]).view(jnp.dtype(parts[0]))[..., 0],
+        "jax": lambda node: jnp.asarray(decoded(node)),
+        "key": lambda parts: jax.random.wrap_key_data(decoded(parts[1]), impl=parts[0]),
+        "float": float,
+        "enum": lambda parts: types.member(*parts),
+        "record": lambda parts: types.record(parts[0], each(parts[1])),
+        "csr": lambda nodes: _checked_csr(**each(nodes)),
+        "dict": each,
+    }
+
+    def decoded(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        ((kind, content),) = node.items()
+        if kind in SEQUENCES:
+            return SEQUENCES[kind](map(decoded, content))
+        if kind in MAPPINGS:
+            return MAPPINGS[kind]({decoded(key): decoded(part) for key, part in content})
+        return RECORDS[kind](**each(content)) if kind in RECORDS else decoders[kind](content)
+
+    return decoded(tree)
+
+
+def _encode_array(value: Any, arrays: dict[str, np.ndarray], path: str) -> Any:
+    if isinstance(value, jax.Array):
+        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            bits = np.asarray(jax.random.key_data(value))
+            return {"key": [str(jax.random.key_impl(value)), encode(bits, arrays, path)]}
+        return {"jax": encode(np.asarray(value), arrays, path)}
     array = np.asarray(value, order="C")
+    if isinstance(value, np.generic):
+        return {"scalar": encode(array, arrays, path)}
     if array.dtype.kind in "OU":
         return {"text": array.tolist()}
+    if array.dtype.kind not in "biuf" or array.dtype.isbuiltin == 2:
+        # Such as bfloat16, which safetensors cannot give back to NumPy.
+        return {"bits": [array.dtype.name, encode(array[..., None].view(np.uint8), arrays, path)]}
     while path in arrays:
         path += "'"
     arrays[path] = array
     return {"array": path}
 
 
-def decode(node: Any, arrays: dict[str, np.ndarray]) -> Any:
-    """The inverse of `encode`. Named tuples come back as plain ones."""
-    if not isinstance(node, dict):
-        return node
-    ((kind, content),) = node.items()
-    if kind == "array":
-        return arrays[content]
-    if kind == "text":
-        return np.array(content, object)
-    if kind in ("list", "tuple"):
-        parts = [decode(part, arrays) for part in content]
-        return parts if kind == "list" else tuple(parts)
-    fields = {key: decode(part, arrays) for key, part in content.items()}
-    if kind == "csr":
-        matrix = csr(**fields)
-        matrix.check_format()  # SciPy's kernels do not check indices.
-        return matrix
-    return fields if kind == "dict" else RECORDS[kind](**fields)
+def _checked_csr(**parts: Any) -> sparse.csr_array:
+    matrix = csr(**parts)
+    matrix.check_format()  # SciPy's kernels do not check indices.
+    return matrix

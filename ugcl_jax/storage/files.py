@@ -10,7 +10,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,10 @@ from filelock import FileLock, Timeout
 
 from ugcl_jax.errors import InputError
 from ugcl_jax.storage.encoding import decode, encode
+from ugcl_jax.storage.migrations import migrated
 from ugcl_jax.version import __version__
 
-FORMAT = 1
+FORMAT = 2
 LOCK = ".lock"
 DIGITS = 16
 """So many digits of their checksum name the arrays."""
@@ -118,8 +119,10 @@ def save(path: Path, about: dict[str, Any], content: Any) -> None:
         old.unlink(missing_ok=True)
 
 
-def load(path: Path) -> tuple[dict[str, Any], Any]:
-    """What `save` was given.
+def load(
+    path: Path, prepare: Callable[[dict[str, Any]], None] = lambda about: None
+) -> tuple[dict[str, Any], Any]:
+    """What `save` was given, brought to the newest format. `prepare` sees the JSON values first.
 
     Raises:
         InputError: a file is missing or damaged, or the format is newer than this package's.
@@ -130,19 +133,30 @@ def load(path: Path) -> tuple[dict[str, Any], Any]:
         packed = file.read_bytes()
     except OSError as error:
         if _manifest(path) != manifest:  # A writer has just committed newer arrays.
-            return load(path)
+            return load(path, prepare)
         raise damaged(path, f"{file.name} cannot be read ({error.strerror})") from None
     if hashlib.sha256(packed).hexdigest() != manifest["arrays"]:
         raise damaged(path, f"{file.name} is cut short or changed")
-    try:
+    with _well_formed(path, "is incomplete"):
+        manifest = migrated(manifest)
+    prepare(manifest["about"])
+    with _well_formed(path, "does not describe its arrays"):
         return manifest["about"], decode(manifest["content"], safetensors.numpy.load(packed))
-    except _MALFORMED:
-        raise damaged(path, f"{path.name} does not describe its arrays") from None
 
 
 def damaged(path: Path, cause: str) -> InputError:
     """The error for a JSON file at `path` that cannot be loaded."""
     return InputError(f"{path.parent} is damaged: {cause}; restore it from a copy, or start anew")
+
+
+@contextmanager
+def _well_formed(path: Path, fault: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path.parent}: {error}") from None
+    except _MALFORMED:
+        raise damaged(path, f"{path.name} {fault}") from None
 
 
 @contextmanager

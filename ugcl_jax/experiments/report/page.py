@@ -10,7 +10,6 @@ from ugcl_jax import metrics
 from ugcl_jax.experiments import wording
 from ugcl_jax.experiments.report import charts, tables
 from ugcl_jax.experiments.report.pooling import Comparison
-from ugcl_jax.experiments.results import differing_keys
 from ugcl_jax.version import __version__
 
 
@@ -72,16 +71,19 @@ def _machines(comparison: Comparison) -> dict[str, float | None]:
 
 def _settings(comparison: Comparison) -> tuple[str, dict[str, str]]:
     """The settings that most methods have, and by label those in which a method departs."""
-    own = {label: method.settings for label, method in comparison.methods.items()}
+    own = {label: method.effective for label, method in comparison.methods.items()}
     usual = {}
     for key in dict.fromkeys(key for settings in own.values() for key in settings):
-        values = [settings.get(key) for settings in own.values()]
+        values = [settings[key] for settings in own.values() if key in settings]
         usual[key] = max(values, key=values.count)
 
     def spelt(settings: dict[str, Any], keys: list[str]) -> str:
-        return ", ".join(f"{key}={wording.setting(settings.get(key))}" for key in keys)
+        return ", ".join(f"{key}={wording.setting(settings[key])}" for key in keys)
 
-    departures = {label: spelt(own[label], differing_keys(usual, own[label])) for label in own}
+    departures = {
+        label: spelt(settings, [key for key in settings if settings[key] != usual[key]])
+        for label, settings in own.items()
+    }
     return spelt(usual, [key for key in usual if usual[key] is not None]), departures
 
 

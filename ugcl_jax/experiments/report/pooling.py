@@ -101,7 +101,8 @@ def _protocol_facts(results: dict[str, Any]) -> dict[str, Any]:
 def _method_facts(method: MethodRuns) -> dict[str, Any]:
     """All that makes two methods differ. A user's file counts by its content, not its path."""
     name = method.name.rpartition(":")[2]
-    return {"name": name, "file": method.file_checksum} | method.settings
+    given = {key: value for key, value in method.effective.items() if value is not None}
+    return {"name": name, "file": method.file_checksum} | given
 
 
 def _pooled_runs(members: list[tuple[Path, MethodRuns]]) -> list[dict[str, Any]]:

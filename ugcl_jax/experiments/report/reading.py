@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -46,6 +46,7 @@ class _Run(_Table):
 class _Method(_Table):
     uses_task_identity: bool
     file_checksum: str | None
+    settings: dict[str, Any] | None = None
     runs: Annotated[list[_Run], Field(min_length=1)]
 
 
@@ -75,7 +76,7 @@ class _Split(_Table):
 class _Protocol(_Table):
     data: str
     data_checksum: str
-    scenario: str
+    scenario: Literal["graphs", "nodes", "nodes-in-graphs"]
     features: _Features
     classes_kept: list[str]
     classes_dropped: dict[str, int]

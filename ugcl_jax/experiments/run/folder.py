@@ -11,13 +11,14 @@ import numpy as np
 import tomli_w
 
 from ugcl_jax.data.dataset import Dataset
-from ugcl_jax.errors import InputError
+from ugcl_jax.errors import InputError, notify
 from ugcl_jax.experiments.results import CHECKPOINT, REPORT, RESULTS
 from ugcl_jax.experiments.run.loop import Run
 from ugcl_jax.graphs.hashing import graph_hashes
 from ugcl_jax.plugins import method_file
 from ugcl_jax.storage import files as storage
-from ugcl_jax.version import __version__
+from ugcl_jax.storage.migrations import as_written_then
+from ugcl_jax.version import EARLIER_RELEASES, __version__
 
 OUTPUTS = RESULTS, REPORT, "config.toml", "log.json", "matrix.png", "curve.png"
 TRIALS = ".trials"
@@ -46,14 +47,7 @@ class RunFolder:
                         "--out, or overwrite it with --restart"
                     )
             return [], None
-        about, run = storage.load(self.path / CHECKPOINT)
-        if changes := _changes(about["identity"], self.identity):
-            is_search = self.path.name == TRIALS
-            held = f"{self.path.parent} holds a search" if is_search else f"{self.path} holds a run"
-            raise InputError(
-                f"{held} with another {' and another '.join(changes)}; "
-                "choose another --out, or start afresh with --restart"
-            )
+        about, run = storage.load(self.path / CHECKPOINT, self._check_unchanged)
         return about["finished"], None if run is None else Run(**run)
 
     def save(self, finished: list[dict[str, Any]], run: Run | None) -> None:
@@ -74,16 +68,30 @@ class RunFolder:
     def write_config(self) -> None:
         self.write("config.toml", tomli_w.dumps(self.identity["config"]).encode())
 
+    def _check_unchanged(self, about: dict[str, Any]) -> None:
+        is_search, began = self.path.name == TRIALS, about["identity"]["version"]
+        held = f"{self.path.parent} holds a search" if is_search else f"{self.path} holds a run"
+        if changes := _changes(about["identity"], self.identity):
+            raise InputError(
+                f"{held} with another {' and another '.join(changes)}; "
+                "choose another --out, or start afresh with --restart"
+            )
+        if began != __version__:
+            notify(f"{held} that version {began} began, and {__version__} goes on with")
+
 
 def identity_of(config: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
     """The config in its TOML form, and checksums of all else that results depend on."""
-    digest = hashlib.sha256(graph_hashes(dataset.graphs).tobytes())
+    # Runs of all releases pool by this checksum, so edge data has one of its own.
+    digest = hashlib.sha256(graph_hashes(dataset.graphs.without_edge_data()).tobytes())
     for column in (dataset.labels, dataset.split, dataset.task, dataset.groups):
         digest.update(repr(None if column is None else np.asarray(column).tolist()).encode())
     files = filter(None, (method_file(method["name"]) for method in config["methods"]))
     return {
         "config": config,
         "data": digest.hexdigest(),
+        "edges": hashlib.sha256(graph_hashes(dataset.graphs).tobytes()).hexdigest(),
+        "scenario": dataset.scenario,
         "version": __version__,
         "files": {str(file): hashlib.sha256(file.read_bytes()).hexdigest() for file in files},
     }
@@ -110,13 +118,16 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
         tables = {name: t if isinstance(t, dict) else {"": t} for name, t in config.items()}
         return {f"{n}.{key}".rstrip("."): v for n, t in tables.items() for key, v in t.items()}
 
-    old, new = flat(before["config"]), flat(now["config"])
+    config = now["config"]
+    if "scenario" not in before:  # Format 1.
+        config = as_written_then(config, before["config"], now["scenario"])
+    old, new = flat(before["config"]), flat(config)
     # Data that has only moved is still the same data.
     keys = sorted(k for k in old | new if old.get(k) != new.get(k) and k != "data.source")
     changes = [f"config ({', '.join(keys)})"] if keys else []
-    if before["data"] != now["data"]:
+    if any(before.get(key, now[key]) != now[key] for key in ("data", "edges")):
         changes.append("version of the data")
-    if before["version"] != now["version"]:
+    if before["version"] not in (now["version"], *EARLIER_RELEASES):
         changes.append(f"package version ({before['version']}, now {now['version']})")
     edited = [
         file for file, digest in now["files"].items() if before["files"].get(file, digest) != digest

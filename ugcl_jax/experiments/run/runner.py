@@ -3,7 +3,7 @@
 import os
 import platform
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from importlib.metadata import version
 from itertools import product
@@ -33,7 +33,7 @@ from ugcl_jax.experiments.results import (
 from ugcl_jax.experiments.run.folder import RunFolder, identity_of
 from ugcl_jax.experiments.run.loop import Run, run_tasks
 from ugcl_jax.methods.contract import Learner, state_bytes
-from ugcl_jax.plugins import find_recipe, method_file
+from ugcl_jax.plugins import method_file
 from ugcl_jax.storage import files as storage
 from ugcl_jax.version import __version__
 
@@ -45,12 +45,14 @@ class Experiment(NamedTuple):
         config: in its TOML form.
         streams: by seed and fold; the fold is None without folds.
         learners: by label.
+        settings: by label, the resolved value of each key that the method reads.
     """
 
     config: dict[str, Any]
     dataset: Dataset
     streams: dict[tuple[int, int | None], Stream]
     learners: dict[str, Learner]
+    settings: dict[str, dict[str, Any]]
 
     def devices(self) -> list[Any]:
         """The devices that the learners use."""
@@ -61,9 +63,13 @@ class Experiment(NamedTuple):
         return merged_protocol([stream.protocol() for stream in self.streams.values()])
 
 
-def prepare(config: Config) -> Experiment:
-    """Build all that can be refused, before any training starts."""
-    recipes = {method.name: find_recipe(method.name) for method in config.methods}
+def prepare(config: Config, searched: Mapping[str, Collection[str]] | None = None) -> Experiment:
+    """Build all that can be refused, before any training starts.
+
+    Args:
+        config: from `read_config`.
+        searched: by label, the keys that a search will set.
+    """
     dataset = load(config.data.source, config.data)
     check_classes(dataset.labels, dataset.name, config.data)
     folds = [None] if config.stream.folds is None else range(config.stream.folds)
@@ -77,13 +83,22 @@ def prepare(config: Config) -> Experiment:
             f"{dataset.name} gives no {config.stream.score_on} item to score; mark some in the "
             "split column, or give a class at least three items"
         )
-    learners = {}
+    config.warn_of_unread(dataset.scenario, searched or {})
+    return experiment_of(config, dataset, streams)
+
+
+def experiment_of(
+    config: Config, dataset: Dataset, streams: dict[tuple[int, int | None], Stream]
+) -> Experiment:
+    """The config's learners, on streams that are built already."""
+    learners, effective = {}, {}
     for method in config.methods:
-        learner = recipes[method.name](config.settings(method, dataset.scenario))
-        if not isinstance(learner, Learner):
+        settings = config.settings(method, dataset.scenario)
+        learners[method.label] = method.recipe(settings)
+        if not isinstance(learners[method.label], Learner):
             raise InputError(f"the method {method.name} must return a Learner, as `trained` does")
-        learners[method.label] = learner
-    return Experiment(config.as_table(dataset.scenario), dataset, streams, learners)
+        effective[method.label] = method.recipe.effective(settings)
+    return Experiment(config.as_table(dataset.scenario), dataset, streams, learners, effective)
 
 
 def run_experiment(
@@ -185,6 +200,7 @@ def _results(
         label, records = entry["label"], (r for r in finished if r["method"] == entry["label"])
         methods[label] = {
             "uses_task_identity": experiment.learners[label].uses_task_identity,
+            "settings": experiment.settings[label],
             "file_checksum": identity["files"].get(str(method_file(entry["name"]))),
             "runs": [_without(r, "method", "tasks", "peak_memory_bytes") for r in records],
         }

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ugcl_jax import metrics
-from ugcl_jax.data.streams.stream import Stream
+from ugcl_jax.data.streams.stream import Stream, natural_order
 from ugcl_jax.errors import TrainingError
-from ugcl_jax.estimator.evaluation import class_scores
 from ugcl_jax.graphs.collection import BACKGROUND, Items, among
+from ugcl_jax.graphs.units import UNITS
 from ugcl_jax.methods.contract import Learner, State
 
 
@@ -31,7 +31,7 @@ class StageScores(NamedTuple):
 def score_stage(learner: Learner, state: State, stream: Stream, stage: int) -> StageScores:
     """Score `state`, which has learnt the tasks up to number `stage`."""
     items, masks = stream.scored(stage)
-    background = (BACKGROUND,) if items.scenario == "nodes-in-graphs" else ()
+    background = UNITS[items.scenario].background
     allowed = [names + background for names in stream.task_classes[: stage + 1]]
     # A document's boxes are scored with every task, but only some of them are that task's own.
     own = [mask & among(items.labels, names) for mask, names in zip(masks, allowed, strict=True)]
@@ -54,8 +54,8 @@ def score_stage(learner: Learner, state: State, stream: Stream, stage: int) -> S
             part = learner.for_task(state, number)
             told.append(_best(_logits(learner, part, items.select(mask)), part.classes, names))
         answers, main = _merged(own, told), row(own, told)
-    seen = tuple({name for names in allowed for name in names})
-    pooled = class_scores(items.labels, answers, seen)
+    seen = tuple(natural_order({name for names in allowed for name in names}))
+    pooled = metrics.class_scores(items.labels, answers, seen)
     return StageScores(main, row(own, told), {k: pooled[k] for k in ("accuracy", "per_class")})
 
 

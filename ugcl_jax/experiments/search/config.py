@@ -17,6 +17,7 @@ from ugcl_jax.experiments.config import (
     listed_seeds,
     read_config,
 )
+from ugcl_jax.methods.settings import Settings, as_toml
 from ugcl_jax.validation import validated
 
 MAX_TRIALS = 10_000
@@ -98,7 +99,8 @@ def read_search(
                 "learning_rate = [0.01, 0.001], or use ugcl run"
             )
         fixed = (changes or {}).get("learner", {})
-        spaces = {method.label: _space(method, options, fixed) for method in config.methods}
+        own = {key for method in config.methods for key in method.recipe.own_keys}
+        spaces = {method.label: _space(method, options, fixed, own) for method in config.methods}
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     return SearchConfig(config, options, spaces)
@@ -120,14 +122,21 @@ def _options(config: Config) -> SearchOptions:
     return options.model_copy(update={"seeds": tuple(dict.fromkeys(options.seeds))})
 
 
-def _space(method: Method, options: SearchOptions, fixed: Collection[str]) -> Space:
+def _space(method: Method, options: SearchOptions, fixed: Collection[str], own: set[str]) -> Space:
+    """Of all the methods' `own` keys, the shared space gives `method` only those it declares."""
     table, written = f"methods.{method.label}.search", method.search
     if written is None:
         # An entry's own setting is what tells it from the others, so the shared space spares it.
-        table, written, fixed = "search.space", options.space, {*fixed, *method.settings}
+        table, fixed, others = (
+            "search.space",
+            {*fixed, *method.settings},
+            own - method.recipe.own_keys,
+        )
+        written = {key: given for key, given in options.space.items() if key not in others}
     if not isinstance(written, dict):
         raise InputError(f"{table} must be a table, such as {{ learning_rate = [0.01, 0.001] }}")
-    space = {key: _values(table, key, given) for key, given in written.items()}
+    kind = method.recipe.settings_type
+    space = {key: _values(kind, table, key, given) for key, given in written.items()}
     space = {key: values for key, values in space.items() if key not in fixed}
     if options.sampler == "grid":
         for key, values in space.items():
@@ -143,21 +152,21 @@ def _space(method: Method, options: SearchOptions, fixed: Collection[str]) -> Sp
     return space
 
 
-def _values(table: str, key: str, given: Any) -> list[Any] | Range:
+def _values(kind: type[Settings], table: str, key: str, given: Any) -> list[Any] | Range:
     if isinstance(given, dict):
-        return _range(table, key, validated(_WrittenRange, given, f"{table}.{key}"))
+        return _range(kind, table, key, validated(_WrittenRange, given, f"{table}.{key}"))
     if not isinstance(given, list) or not given:
         raise InputError(
             f"{table}.{key} is {given!r}, but should list at least one value, or be a range "
             "such as { low = 0.1, high = 0.9 }"
         )
-    distinct = dict.fromkeys(_setting(table, key, value) for value in given)
-    return [list(value) if isinstance(value, tuple) else value for value in distinct]
+    values = [_setting(kind, table, key, value) for value in given]
+    return [value for at, value in enumerate(values) if value not in values[:at]]
 
 
-def _range(table: str, key: str, given: _WrittenRange) -> list[Any] | Range:
+def _range(kind: type[Settings], table: str, key: str, given: _WrittenRange) -> list[Any] | Range:
     """A range with a step is the list of its values."""
-    low, high = (_setting(table, key, end) for end in (given.low, given.high))
+    low, high = (_setting(kind, table, key, end) for end in (given.low, given.high))
     name = f"{table}.{key}"
     if isinstance(low, bool):
         raise InputError(f"{name} is no number, so it has no range; write [false, true]")
@@ -172,8 +181,10 @@ def _range(table: str, key: str, given: _WrittenRange) -> list[Any] | Range:
     count = int((last - first) / step) + 1
     if count > MAX_TRIALS:
         raise InputError(f"{name} has more than {MAX_TRIALS:,} values; take a larger step")
-    return _values(table, key, [float(first + number * step) for number in range(count)])
+    return _values(kind, table, key, [float(first + number * step) for number in range(count)])
 
 
-def _setting(table: str, key: str, value: Any) -> Any:
-    return getattr(check_learner_table({key: value}, table), key)
+def _setting(kind: type[Settings], table: str, key: str, value: Any) -> Any:
+    """`value` as a config would spell it."""
+    settings = check_learner_table({key: value}, table, kind)
+    return as_toml(settings.model_dump(mode="json", include={key}))[key]

@@ -11,15 +11,13 @@ from ugcl_jax.errors import InputError, TrainingError
 from ugcl_jax.experiments.config import Method
 from ugcl_jax.experiments.run.folder import identity_of
 from ugcl_jax.experiments.run.loop import run_stream
-from ugcl_jax.experiments.run.runner import Experiment, prepare
+from ugcl_jax.experiments.run.runner import Experiment, experiment_of, prepare
 from ugcl_jax.experiments.search import samplers
 from ugcl_jax.experiments.search.config import SearchConfig
 from ugcl_jax.experiments.search.folder import SearchFolder, Trial
 from ugcl_jax.experiments.search.samplers import Point
 from ugcl_jax.experiments.wording import assigned
 from ugcl_jax.methods.contract import Learner
-from ugcl_jax.methods.recipes import Recipe
-from ugcl_jax.plugins import find_recipe
 
 AP_DIGITS = 9
 """Scores that differ only by the rounding of a sum are a tie."""
@@ -31,13 +29,11 @@ class Search(NamedTuple):
     Attributes:
         plain: the final run, with the plain settings in place of the winners'.
         streams: those of each trial, by seed and fold. They score validation items.
-        recipes: by name.
     """
 
     config: SearchConfig
     plain: Experiment
     streams: dict[tuple[int, int | None], Stream]
-    recipes: dict[str, Recipe]
 
     def identity(self) -> dict[str, Any]:
         """What must be unchanged for the search to resume."""
@@ -47,7 +43,7 @@ class Search(NamedTuple):
 
 def prepare_search(config: SearchConfig) -> Search:
     """Build all that can be refused, before any training starts."""
-    plain = prepare(config.run)
+    plain = prepare(config.run, config.spaces)
     # The split is the final run's for the same seed and fold, whose test items stay unseen.
     options = config.run.stream.model_copy(update={"score_on": "valid"})
     first = config.options.first_folds
@@ -62,8 +58,7 @@ def prepare_search(config: SearchConfig) -> Search:
                 f"{plain.dataset.name} gives no validation item to choose settings on; "
                 "valid_share must be above 0, folds above 2, and a class have three items"
             )
-    recipes = {method.name: find_recipe(method.name) for method in config.run.methods}
-    search = Search(config, plain, streams, recipes)
+    search = Search(config, plain, streams)
     if config.options.sampler == "grid":
         for method in config.run.methods:
             for point in _points(config, method.label, []):
@@ -115,10 +110,7 @@ def final_experiment(search: Search, trials: list[Trial]) -> Experiment:
         if method.label not in failed
     )
     config = search.config.run.model_copy(update={"methods": methods})
-    return search.plain._replace(
-        config=config.as_table(search.plain.dataset.scenario),
-        learners={method.label: _learner(search, method) for method in methods},
-    )
+    return experiment_of(config, search.plain.dataset, search.plain.streams)
 
 
 def _points(config: SearchConfig, label: str, done: list[Trial]) -> Iterator[Point]:
@@ -165,4 +157,4 @@ def _at(method: Method, point: Point) -> Method:
 
 def _learner(search: Search, method: Method) -> Learner:
     settings = search.config.run.settings(method, search.plain.dataset.scenario)
-    return search.recipes[method.name](settings)
+    return method.recipe(settings)

@@ -1,1 +1,16 @@
-"""What an item is, and so how it is fed, gathered, stored and hashed."""
+"""What an item is, and so how it is fed, gathered, stored with its context and hashed."""
+
+from ugcl_jax.graphs.units.base import Feeding, Unit
+from ugcl_jax.graphs.units.graph import GraphUnit
+from ugcl_jax.graphs.units.node import NodeInGraphUnit, NodeUnit
+from ugcl_jax.graphs.units.vector import VectorUnit
+
+__all__ = ["UNITS", "Feeding", "Unit"]
+
+UNITS: dict[str, Unit] = {
+    "graphs": GraphUnit(),
+    "nodes": NodeUnit(),
+    "nodes-in-graphs": NodeInGraphUnit(),
+    "vectors": VectorUnit(),
+}
+"""By `Items.scenario`."""

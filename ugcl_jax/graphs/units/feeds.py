@@ -15,11 +15,10 @@ from ugcl_jax.graphs.batching import (
     pack,
     shape_for,
     stack_sparse,
-    take_rows,
 )
-from ugcl_jax.graphs.collection import GraphSet, Items
-from ugcl_jax.graphs.padded import Batch
-from ugcl_jax.graphs.sampling import Field, in_degrees, receptive_field
+from ugcl_jax.graphs.collection import GraphSet, Items, take_rows
+from ugcl_jax.graphs.padded import Batch, GraphsTuple
+from ugcl_jax.graphs.sampling import Field
 from ugcl_jax.graphs.sparse import SparseMatrix
 
 STEP_NODES = 65_536
@@ -127,39 +126,56 @@ def document_feed(items: Items, labels: np.ndarray, schedule: Schedule, shards: 
     return _whole_graph_feed(items.graphs, labels, members, schedule.epochs, locate)
 
 
+def row_feed(items: Items, labels: np.ndarray, schedule: Schedule, shards: int) -> Feed:
+    """Steps whose units are rows of features. A batch has a node slot for each, and no edge."""
+    draws = _dealt(schedule.draws, shards)
+
+    def load(steps: np.ndarray) -> Steps:
+        chosen = draws[steps]
+        real = chosen >= 0
+        sizes = np.stack([real.sum(axis=-1), (~real).sum(axis=-1)], axis=-1).astype(np.int32)
+        none = np.zeros((*chosen.shape[:2], 0), np.int32)
+        graph = GraphsTuple(None, None, none, none, None, n_node=sizes, n_edge=0 * sizes)
+        graphs = np.broadcast_to([0, -1], sizes.shape)
+        slots = np.broadcast_to(np.arange(chosen.shape[-1], dtype=np.int32), chosen.shape)
+        batch = Batch(graph, graphs >= 0, slots, take_rows(labels + 1, chosen) - 1)
+        return Steps(batch, np.where(real, items.index[chosen], -1), graphs, chosen)
+
+    return Feed(schedule.epochs, load, draws[0].size, np.asarray(items.graphs.features))
+
+
 def field_feed(
     items: Items,
     labels: np.ndarray,
     schedule: Schedule,
     shards: int,
-    fanouts: Sequence[int | None],
-    rng: np.random.Generator,
-    prune: bool,
+    field_of: Callable[[np.ndarray], Field],
+    prunes: bool,
+    nodes_per_item: int = 0,
 ) -> Feed:
-    """Steps whose units are nodes of one graph, with their receptive field.
+    """Steps whose units are nodes of one graph, with the field that `field_of` gives them.
 
-    If the schedule has a single row, that batch is built once and serves every step. With
-    `prune`, each layer computes only the nodes that the items still depend on.
+    If the schedule has a single row, that batch is built once and serves every step. Otherwise a
+    field has at most `nodes_per_item`. If the feed `prunes`, each layer computes only the nodes
+    that the items still depend on.
     """
-    draws, degrees = _dealt(schedule.draws, shards), in_degrees(items.graphs)
+    draws = _dealt(schedule.draws, shards)
     repeats = len(draws) == 1
     # Sampled fields differ a little in size. Room to spare keeps them all in one shape.
-    margin, room = 1.0 if repeats else 1.1, np.zeros((len(fanouts) + 1, 3), int)
+    margin, room = 1.0 if repeats else 1.1, np.zeros((), int)
 
     def load(steps: np.ndarray) -> Steps:
+        nonlocal room
         chosen = draws[steps].reshape(-1, draws.shape[-1])
-        fields = [
-            receptive_field(items.graphs, items.index[row[row >= 0]], fanouts, degrees, rng)
-            for row in chosen
-        ]
+        fields = [field_of(items.index[row[row >= 0]]) for row in chosen]
         needed = np.max([_field_loads(field) for field in fields], axis=0)
         if (needed > room).any():
-            np.maximum(room, (needed * margin).astype(int), out=room)
+            room = np.maximum(room, (needed * margin).astype(int))
         graphs = GraphSet.concatenate([field.graphs for field in fields])
         members = np.arange(len(fields))[:, None]
         packed = pack(graphs, members, shape_for(room[-1]), gradients=True)
-        if prune:
-            blocks = tuple(_block(fields, hop, room) for hop in reversed(range(len(fanouts))))
+        if prunes:
+            blocks = tuple(_block(fields, hop, room) for hop in reversed(range(len(room) - 1)))
             packed = packed._replace(plan=packed.plan._replace(blocks=blocks))
         slots = np.where(chosen >= 0, np.arange(chosen.shape[1]), 0)
         return _steps(packed, members, slots, chosen, labels, shards)
@@ -167,8 +183,7 @@ def field_feed(
     if repeats:
         only = load(np.zeros(1, int))
         return Feed(schedule.epochs, lambda steps: only, 0)
-    most = draws[0].size * np.cumprod([1, *fanouts]).sum()
-    return Feed(schedule.epochs, load, int(most))
+    return Feed(schedule.epochs, load, draws[0].size * nodes_per_item)
 
 
 def _whole_graph_feed(

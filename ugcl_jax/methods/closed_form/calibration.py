@@ -15,25 +15,26 @@ import numpy as np
 from ugcl_jax.graphs.collection import csr, offsets_of
 from ugcl_jax.models.readouts.leave_one_out import Solver
 
-SAMPLE_SIZE = 2048
 LEAST_PER_CLASS = 16
-"""The classes share `SAMPLE_SIZE` vectors equally, but each may keep at least so many."""
+"""The classes share the sample equally, but each may keep at least so many."""
 
 LEAST_PROBES = 10
 DEFAULT_SHRINKAGE = 0.1
 """With fewer than `LEAST_PROBES` examples to leave out, nothing is chosen and this is used."""
 
 SHARPNESSES = np.geomspace(0.02, 50, 24)
-RIVALS = 6
+TOP_K = 6
+"""The Brier score is taken over so many of the likeliest classes."""
+
 TIE = 1e-3
 """Losses this close count as equal, and the larger shrinkage wins: it is safer from rounding."""
 
 
-class Search(NamedTuple):
+class ShrinkageRange(NamedTuple):
     """The range in which the shrinkage is chosen."""
 
-    least: float = 1e-8
-    most: float = 10.0
+    least: float
+    most: float
 
 
 class Sample(NamedTuple):
@@ -45,7 +46,7 @@ class Sample(NamedTuple):
     hashes: np.ndarray
 
 
-def sample_of(parts: list[Sample], classes: int) -> Sample:
+def sample_of(parts: list[Sample], classes: int, size: int) -> Sample:
     """In each class, the distinct examples of lowest hash, each as the mean of its copies."""
     labels, copies, hashes = (
         np.concatenate(column) for column in list(zip(*parts, strict=True))[1:]
@@ -55,7 +56,7 @@ def sample_of(parts: list[Sample], classes: int) -> Sample:
     is_first = np.r_[True, (labels[1:] != labels[:-1]) | (hashes[1:] != hashes[:-1])]
     groups = np.cumsum(is_first)
     ranks = groups - groups[np.searchsorted(labels, labels)]
-    kept = ranks < max(SAMPLE_SIZE // classes, LEAST_PER_CLASS)
+    kept = ranks < max(size // classes, LEAST_PER_CLASS)
     starts = np.flatnonzero(is_first[kept])
     totals = np.add.reduceat(copies[kept], starts)
     shares = copies[kept] / np.repeat(totals, np.diff(np.r_[starts, kept.sum()]))
@@ -69,7 +70,9 @@ def sample_of(parts: list[Sample], classes: int) -> Sample:
     return Sample(np.asarray(vectors), labels[kept][starts], totals, hashes[kept][starts])
 
 
-def choose_for_classes(solver: Solver, labels: np.ndarray, search: Search) -> tuple[float, float]:
+def choose_for_classes(
+    solver: Solver, labels: np.ndarray, search: ShrinkageRange
+) -> tuple[float, float]:
     """The shrinkage and inverse temperature b of least leave-one-out Brier score.
 
     Probabilities are softmax(b * output), and all classes count equally. The
@@ -80,13 +83,13 @@ def choose_for_classes(solver: Solver, labels: np.ndarray, search: Search) -> tu
     @cache
     def loss_and_scale(shrinkage: float) -> tuple[float, float]:
         outputs = solver.held_out(shrinkage)
-        rivals = np.argsort(-outputs, axis=1)[:, :RIVALS].T
-        outputs = np.take_along_axis(outputs.T, rivals, axis=0)
+        top_k = np.argsort(-outputs, axis=1)[:, :TOP_K].T
+        outputs = np.take_along_axis(outputs.T, top_k, axis=0)
         outputs -= outputs[0]
         scales = SHARPNESSES / (np.median(-outputs[1]) or 1.0)
         chances = np.exp(np.maximum(scales[:, None, None] * outputs, -50))
         chances /= chances.sum(axis=1, keepdims=True)
-        briers = 1 + (chances * (chances - 2 * (rivals == labels))).sum(axis=1)
+        briers = 1 + (chances * (chances - 2 * (top_k == labels))).sum(axis=1)
         losses = briers @ weights / weights.sum()
         # Where every probe is right, this keeps confidence from running to certainty.
         best = np.flatnonzero(losses <= losses.min() + TIE / 10)[0]
@@ -96,7 +99,7 @@ def choose_for_classes(solver: Solver, labels: np.ndarray, search: Search) -> tu
     return shrinkage, loss_and_scale(shrinkage)[1]
 
 
-def choose_for_targets(solver: Solver, targets: np.ndarray, search: Search) -> float:
+def choose_for_targets(solver: Solver, targets: np.ndarray, search: ShrinkageRange) -> float:
     """The shrinkage of least leave-one-out absolute error."""
 
     def log_error(shrinkage: float) -> float:
@@ -105,7 +108,7 @@ def choose_for_targets(solver: Solver, targets: np.ndarray, search: Search) -> f
     return _least(log_error, search)
 
 
-def _least(loss: Callable[[float], float], search: Search) -> float:
+def _least(loss: Callable[[float], float], search: ShrinkageRange) -> float:
     """The shrinkage of least loss: by powers of ten, then half a power each way."""
     if search.least == search.most:
         return search.least

@@ -8,16 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from ugcl_jax.graphs.devices import shard_count
-from ugcl_jax.graphs.hashing import item_hashes
-from ugcl_jax.graphs.units.feeds import Schedule, item_feed
-from ugcl_jax.methods.contract import Purpose, class_numbers, generator
+from ugcl_jax.graphs.units import UNITS
+from ugcl_jax.graphs.units.feeds import Schedule
+from ugcl_jax.methods.contract import Purpose, generator
 from ugcl_jax.methods.gradient.branches import Stage
-from ugcl_jax.methods.gradient.step import Context, Layout, Side, Step, side_loss
+from ugcl_jax.methods.gradient.step import Context, Step, branch_loss
+from ugcl_jax.methods.gradient.strategy import Strategy
 from ugcl_jax.methods.gradient.terms import classification
-from ugcl_jax.methods.gradient.trained import Strategy
 from ugcl_jax.methods.gradient.training import Source, Transform
-from ugcl_jax.methods.memory.buffer import update_buffer
+from ugcl_jax.methods.memory.buffer import BalancedBuffer
 from ugcl_jax.methods.settings import Settings
+from ugcl_jax.methods.targets import CLASSES
+from ugcl_jax.models.readouts.head import known_classes
 
 RIDGE = 1e-5
 """Added to the cosines between old tasks' gradients, which may be parallel."""
@@ -25,8 +27,8 @@ RIDGE = 1e-5
 
 def gem(settings: Settings) -> Strategy:
     """No step may point against the gradient on any old task's stored items."""
-    remember = partial(update_buffer, settings)
-    return Strategy(remember=remember, transform=_constrained, consolidate=_origins)
+    transform = partial(_constrained, settings.margin)
+    return Strategy(remember=BalancedBuffer.of(settings), transform=transform, consolidate=_origins)
 
 
 def project(gradient: jax.Array, old: jax.Array, margin: Any = 0.0) -> jax.Array:
@@ -68,21 +70,22 @@ def _origins(stage: Stage) -> dict[str, Any]:
     if state.memory is None:
         return {}
     known = dict(zip(state.extras.get("hashes", ()), state.extras.get("origins", ()), strict=True))
-    hashes = item_hashes(state.memory)
+    # Saved models hold hashes that leave out edge data.
+    hashes = UNITS[state.memory.scenario].hashes(state.memory.without_edge_data())
     return {"hashes": hashes, "origins": np.array([known.get(h, state.tasks) for h in hashes])}
 
 
-def _constrained(stage: Stage) -> Transform | None:
+def _constrained(margin: float, stage: Stage) -> Transform | None:
     """A batch from each old task at each step: all its stored items, or `replay_size` of them."""
     setup, state, memory = stage.setup, stage.state, stage.state.memory
     if memory is None:
         return None
-    settings, origins = setup.settings, state.extras["origins"]
-    by_size = np.argsort(memory.graphs.sizes[memory.owners], kind="stable")
+    unit, origins = UNITS[memory.scenario], state.extras["origins"]
+    by_size = np.argsort(unit.sizes(memory), kind="stable")
     episodes = [by_size[origins[by_size] == task] for task in np.unique(origins)]
     # Room in powers of two keeps the number of compilations small.
     room = max(1 << (len(episodes) - 1).bit_length(), 2)
-    size, rng = settings.replay_size or settings.batch_size, generator(state, Purpose.REPLAY)
+    size, rng = setup.replay_size, generator(state, Purpose.REPLAY)
 
     def source(epochs: np.ndarray) -> Source:
         draws = np.full((len(epochs), room, size), -1, np.int32)
@@ -93,27 +96,27 @@ def _constrained(stage: Stage) -> Transform | None:
             places = places + rng.integers(len(members), size=(len(epochs), 1))
             draws[:, number, :taken] = members[places % len(members)]
         schedule = Schedule(draws.reshape(-1, size), np.repeat(epochs, room))
-        labels = class_numbers(memory.labels, state.classes)
-        feed = item_feed(memory, labels, schedule, shard_count(setup.mesh))
-        terms = (classification("memory", settings.class_balance, "stored"),)
-        layout = Layout.of(stage.params)
-        context = Context(None, np.ones(1, np.float32), np.zeros(2, np.uint32))
-        return Source(Side(setup.network, layout, terms, setup.mesh, room), context, feed)
+        labels = CLASSES.encode(memory.labels, state.classes)
+        feed = unit.stored_feed(memory, labels, schedule, shard_count(setup.mesh))
+        term = classification("memory", setup.settings.class_balance, "stored")
+        known = known_classes(stage.params)[None]
+        context = Context(np.ones(1, np.float32), known, np.zeros(2, np.uint32))
+        return Source(setup.branch(stage.params, [term], room), context, feed)
 
-    held = np.int32(len(episodes)), np.float32(settings.margin)
-    return Transform(_project_step, held, ("violated",), source)
+    aux = np.int32(len(episodes)), np.float32(margin)
+    return Transform(_project_step, aux, ("violated",), source)
 
 
-def _project_step(gradient: jax.Array, step: Step, held: Any) -> tuple[jax.Array, jax.Array]:
-    count, margin = held
-    side, context, inputs = step.sides[-1], step.contexts[-1], step.inputs[-1]
+def _project_step(gradient: jax.Array, step: Step, aux: Any) -> tuple[jax.Array, jax.Array]:
+    count, margin = aux
+    branch, context, inputs = step.branch(-1)
 
     def add_row(task: jax.Array, rows: jax.Array) -> jax.Array:
         def loss(flat: jax.Array) -> jax.Array:
-            number = step.number * side.batches + task
-            return side_loss(side, side.layout.unflatten(flat), context, inputs, number)[0]
+            number = step.number * branch.batches + task
+            return branch_loss(branch, context, inputs, branch.layout.unflatten(flat), number)[0]
 
         return rows.at[task].set(jax.grad(loss)(step.flat))
 
-    old = jax.lax.fori_loop(0, count, add_row, jnp.zeros((side.batches, len(gradient))))
+    old = jax.lax.fori_loop(0, count, add_row, jnp.zeros((branch.batches, len(gradient))))
     return project(gradient, old, margin), jnp.sum(old @ gradient < 0)[None] / count

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 
+from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.padded import Batch
 from ugcl_jax.methods.gradient.losses import (
     cross_entropy,
@@ -14,7 +15,7 @@ from ugcl_jax.methods.gradient.losses import (
     local_structure_loss,
     sample_nodes,
 )
-from ugcl_jax.models.backbones.network import Outputs
+from ugcl_jax.models.readouts.head import Outputs
 
 Loss: TypeAlias = Callable[[Outputs, Any, Batch, jax.Array], jax.Array]
 
@@ -68,6 +69,10 @@ def global_structure(gamma: float = 0.5) -> Term:
     """`global_structure_loss` on the graphs of stored items."""
 
     def loss(student: Outputs, teacher: Outputs, batch: Batch, key: jax.Array) -> jax.Array:
+        if student.pooled is None:
+            raise InputError(
+                "the global structure loss needs graphs, and a readout has only vectors"
+            )
         mask = batch.graph_mask & (batch.graph.n_node > 0)
         return global_structure_loss(student.pooled, teacher.pooled, mask)
 

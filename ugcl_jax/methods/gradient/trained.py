@@ -1,7 +1,6 @@
 """Turns a strategy, a few parts, into a learner that trains a network task by task."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ugcl_jax.errors import InputError, notify
+from ugcl_jax.graphs.batching import example_graph
 from ugcl_jax.graphs.collection import Items
 from ugcl_jax.graphs.devices import mesh_of
 from ugcl_jax.graphs.padded import GraphsTuple
+from ugcl_jax.graphs.units import UNITS
 from ugcl_jax.methods.contract import (
     Info,
     Learner,
@@ -19,73 +20,80 @@ from ugcl_jax.methods.contract import (
     State,
     check_scenario,
     generator,
-    grown_classes,
     key_for,
 )
-from ugcl_jax.methods.gradient.branches import Setup, Stage, task_sources
-from ugcl_jax.methods.gradient.step import Layout, Optimiser
-from ugcl_jax.methods.gradient.terms import Term
-from ugcl_jax.methods.gradient.training import Transform, train
-from ugcl_jax.methods.settings import Settings
+from ugcl_jax.methods.gradient.branches import Setup, Stage, task_sources, with_teacher_outputs
+from ugcl_jax.methods.gradient.layout import ParameterLayout
+from ugcl_jax.methods.gradient.optimizers import OptimizerFactory, optimizer_factory
+from ugcl_jax.methods.gradient.step import Update
+from ugcl_jax.methods.gradient.strategy import Strategy, check_strategy, transforms_of
+from ugcl_jax.methods.gradient.training import trace_loss, train
+from ugcl_jax.methods.settings import Settings, with_defaults
+from ugcl_jax.methods.targets import CLASSES, ClassMasks, require_classes
+from ugcl_jax.models.backbones.classifier import Classifier
+from ugcl_jax.models.backbones.custom import Backbone, as_classifier
 from ugcl_jax.models.backbones.inference import infer
-from ugcl_jax.models.backbones.network import Network, Params, with_classes
-from ugcl_jax.models.backbones.perceptron import Perceptron
+from ugcl_jax.models.backbones.network import Network
+from ugcl_jax.models.checks import described
+from ugcl_jax.models.params import Params
+from ugcl_jax.models.readouts.head import with_classes
 from ugcl_jax.models.scaler import fit_scaler, scale_graph, scale_items
 
 
-@dataclass(frozen=True)
-class Strategy:
-    """What a method adds to plain training.
-
-    Attributes:
-        terms: further losses, from the second task on.
-        remember: `remember(memory, task, rng)` gives the stored items after a task.
-        retrains: train on all that `remember` returns, in place of the task.
-        freezes: after the first task, train only the output units of new classes.
-        transform: `transform(stage)`, before each task, says how to change its steps' gradients.
-        consolidate: `consolidate(stage)`, after each task, gives the state's `extras`.
-    """
-
-    terms: tuple[Term, ...] = ()
-    remember: Callable[[Items | None, Items, np.random.Generator], Items | None] | None = None
-    retrains: bool = False
-    freezes: bool = False
-    transform: Callable[[Stage], Transform | None] | None = None
-    consolidate: Callable[[Stage], dict[str, Any]] | None = None
-
-
 def trained(
-    settings: Settings, strategy: Strategy, network: Network | Perceptron | None = None
+    settings: Settings,
+    strategy: Strategy,
+    network: Network | Backbone | None = None,
+    optimizer: Any = None,
 ) -> Learner:
-    """A learner that trains `network`, by default the one of `settings`, by `strategy`."""
-    if settings.regression:
-        raise InputError("this method learns classes; for regression use analytic or gesn-ridge")
-    network = network or Network(
-        settings.scenario == "graphs",
-        settings.width,
-        settings.depth,
-        settings.backbone,
-        settings.first_residual,
-    )
-    setup = Setup(settings, network, strategy.terms, mesh_of(settings.devices))
+    """A learner that trains a network by `strategy`.
+
+    Args:
+        settings: for the scenario, the steps and the default parts.
+        strategy: what is added to plain training, such as that from `make_strategy`.
+        network: a `Network`, or a `Backbone` such as that from `from_flax`. It takes the place of
+            the settings `backbone`, `width`, `depth` and `first_residual`.
+        optimizer: any optax transformation, or a function from a task's number of steps to one.
+            It starts afresh in each task, and takes the place of `learning_rate` and
+            `weight_decay`. It gets gradients that `clip_norm` and the transforms have acted on.
+    """
+    given = network_of(settings) if network is None else network
+    classifier = as_classifier(given, classifies_graphs=_items_are_graphs(settings))
+    return gradient_learner(settings, settings.scenario, strategy, classifier, optimizer)
+
+
+def network_of(settings: Settings) -> Network:
+    """The network that `settings` describe."""
+    shape = settings.width, settings.depth, settings.backbone, settings.first_residual
+    return Network(_items_are_graphs(settings), *shape)
+
+
+def gradient_learner(
+    settings: Settings, scenario: str, strategy: Strategy, network: Classifier, optimizer: Any
+) -> Learner:
+    """`trained`, for items of `scenario`."""
+    require_classes(settings, "this method")
+    check_strategy(strategy)
+    settings = with_defaults(settings, {"softmax": strategy.softmax})
+    setup = Setup(settings, network, UNITS[scenario], strategy.terms, mesh_of(settings.devices))
+    optimizers = optimizer_factory(settings, optimizer)
 
     def learn(state: State, task: Items) -> tuple[State, Info]:
-        check_scenario(settings.scenario, task)
-        classes = grown_classes(state, task)
+        check_scenario(scenario, task)
+        classes = CLASSES.grown(state.classes, task.labels)
         task = task.compact()
-        model = state.model or {
-            "scaler": fit_scaler(task),
-            "params": network.init(key_for(state, Purpose.WEIGHTS), task.graphs.width),
-        }
+        model = state.model or _first_model(network, state, task)
         task = scale_items(model["scaler"], task)
-        memory = None
-        if strategy.remember is not None:
-            memory = strategy.remember(state.memory, task, generator(state, Purpose.SELECTION))
+        memory = _remembered(strategy, state, task)
         if strategy.retrains and memory is not None:
             task = memory
-        grown = with_classes(model["params"], len(classes))
-        stage = Stage(setup, replace(state, classes=classes), grown, task)
-        params, info = _fit(strategy, stage, len(state.classes))
+        params = with_classes(model["params"], len(classes))
+        counts = len(params["head"]["bias"]), len(state.classes), len(classes)
+        masks = CLASSES.masks(*counts, CLASSES.encode(task.labels, classes))
+        stage = Stage(setup, replace(state, classes=classes), params, task)
+        if not state.tasks:
+            _rehearse(stage, masks, memory)
+        params, info = _fit(strategy, optimizers, stage, masks)
         state = replace(stage.state, model=model | {"params": params}, memory=memory)
         if strategy.consolidate is not None:
             state = replace(state, extras=strategy.consolidate(Stage(setup, state, params, task)))
@@ -102,25 +110,56 @@ def trained(
     return Learner(State, learn, predict, score, stores_examples=strategy.remember is not None)
 
 
-def _fit(strategy: Strategy, stage: Stage, old_classes: int) -> tuple[Params, Info]:
-    setup, state, params, task = stage
-    is_old = np.arange(len(params["head"]["known"])) < old_classes
-    sources = task_sources(
-        setup, state, params | {"head": params["head"] | {"known": is_old}}, task
-    )
-    settings, layout = setup.settings, Layout.of(params)
-    rate: Any = np.float32(settings.learning_rate)
+def _items_are_graphs(settings: Settings) -> bool:
+    return UNITS[settings.scenario].gather(of_graphs=True, of_nodes=False)
+
+
+def _first_model(network: Classifier, state: State, task: Items) -> Params:
+    reads_edges = network.reads_edge_features
+    features = example_graph(task.graphs) if reads_edges else task.graphs.width
+    return {
+        "scaler": fit_scaler(task, reads_edges, network.standardises),
+        "params": jax.device_get(network.init(key_for(state, Purpose.WEIGHTS), features)),
+    }
+
+
+def _remembered(strategy: Strategy, state: State, task: Items) -> Items | None:
+    if strategy.remember is None:
+        return None
+    memory = strategy.remember(state.memory, task, generator(state, Purpose.SELECTION))
+    if memory is not None and not isinstance(memory, Items):
+        raise InputError(f"remember should give Items or None, but gave {described(memory)}")
+    return memory
+
+
+def _rehearse(stage: Stage, masks: ClassMasks, memory: Items | None) -> None:
+    """Trace a user's terms, which act from the second task on, before the first is trained."""
+    modules = (getattr(term.loss, "__module__", "") for term in stage.setup.terms)
+    if not all(str(module).startswith("ugcl_jax.") for module in modules):
+        later = stage._replace(state=replace(stage.state, tasks=1, memory=memory))
+        trace_loss(
+            ParameterLayout.of(stage.params).flatten(stage.params), task_sources(later, masks)
+        )
+
+
+def _fit(
+    strategy: Strategy, optimizers: OptimizerFactory, stage: Stage, masks: ClassMasks
+) -> tuple[Params, Info]:
+    setup, state, params, _ = stage
+    sources = with_teacher_outputs(stage, task_sources(stage, masks))
+    layout, trains = ParameterLayout.of(params), setup.network.trains(params)
     if strategy.freezes and state.tasks:
-        if old_classes == len(state.classes):
+        is_new = masks.known & ~masks.old
+        if not is_new.any():
             notify("the network is frozen and there is no new class, so nothing is learnt")
-        body = jax.tree.map(lambda _: False, params["body"])
-        rate *= layout.flatten({"body": body, "head": dict.fromkeys(params["head"], ~is_old)})
-    optimiser = Optimiser(
-        rate=rate,
-        clip_norm=np.float32(settings.clip_norm),
-        decay=settings.weight_decay * layout.flatten(setup.network.decays(params)),
-        steps=np.float32(len(sources[0].feed.epochs)),
+        head = trains["head"] | {"kernel": is_new, "bias": is_new}
+        trains = {"body": jax.tree.map(lambda _: False, params["body"]), "head": head}
+    transforms = transforms_of(strategy, stage)
+    update = Update(
+        clip_norm=np.float32(setup.settings.clip_norm),
+        aux=tuple(transform.held for transform in transforms),
+        optimizer=optimizers(layout, setup.network.decays(params), len(sources[0].feed.epochs)),
+        trains=layout.flatten(trains) > 0,
     )
-    transform = None if strategy.transform is None else strategy.transform(stage)
-    flat, info = train(layout.flatten(params), sources, optimiser, transform)
+    flat, info = train(layout.flatten(params), sources, transforms, update)
     return layout.unflatten(flat), info

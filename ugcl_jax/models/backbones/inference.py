@@ -1,50 +1,50 @@
 """A network's outputs on host graphs of any number and size."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ugcl_jax.graphs.batching import batches, bucket, fill, stack_sparse
-from ugcl_jax.graphs.collection import GraphSet, Items
+from ugcl_jax.graphs.collection import GraphSet, Items, take_rows
 from ugcl_jax.graphs.compiling import quick_jit
 from ugcl_jax.graphs.padded import GraphsTuple, Plan
 from ugcl_jax.graphs.sampling import in_degrees
-from ugcl_jax.graphs.sparse import SparseMatrix
-from ugcl_jax.models.backbones.network import Network, Outputs, Params, apply_head
-from ugcl_jax.models.backbones.perceptron import Perceptron
+from ugcl_jax.graphs.units import UNITS
+from ugcl_jax.models.backbones.classifier import Classifier
+from ugcl_jax.models.backbones.network import Network
+from ugcl_jax.models.params import Params, dense
+from ugcl_jax.models.readouts.head import Outputs, known_classes
 
 CHUNK_NODES = 32_768
 CHUNK_EDGES = 1_048_576
 """A graph with more nodes or edges than a chunk is worked through a layer at a time."""
 
 
-def infer(
-    network: Network | Perceptron, params: Params, items: Items, states: bool = False
-) -> Outputs:
+def infer(network: Classifier, params: Params, items: Items, states: bool = False) -> Outputs:
     """Outputs as NumPy arrays, with a row of logits for each item.
 
     With `states`, also the state of every node and the embedding of every graph.
     """
-    graphs, known = items.graphs, np.asarray(params["head"]["known"]) > 0
-    params = jax.device_put(params)
+    graphs, unit = items.graphs, UNITS[items.scenario]
+    if not network.reads_edge_features:
+        graphs = graphs.without_edge_data()
+    known, params = np.asarray(known_classes(params)), jax.device_put(params)
     too_large = graphs.node_count > CHUNK_NODES or graphs.adjacency.nnz > CHUNK_EDGES
-    if items.scenario == "nodes" and too_large and isinstance(network, Network):
+    if unit.is_one_graph and too_large and isinstance(network, Network):
         nodes = layer_by_layer(network, params, graphs)
-        return Outputs(
-            nodes, None, np.asarray(apply_head(params["head"], nodes[items.index])), known
-        )
+        return Outputs(nodes, None, np.asarray(dense(params["head"], nodes[items.index])), known)
     parts = []
     for members, packed in batches(graphs):
-        outputs = jax.device_get(_apply(network, params, packed.graph, packed.plan))
+        nodes, pooled, logits, _ = jax.device_get(_apply(network, params, *packed[:2]))
         node_count = int(packed.graph.n_node[: len(members)].sum())
-        logits = outputs.logits[: len(members) if items.are_graphs else node_count]
-        parts.append([logits, outputs.nodes[:node_count], outputs.pooled[: len(members)]])
-        if not states:
-            del parts[-1][1:]
-    logits, *rest = map(np.concatenate, zip(*parts, strict=True))
-    return Outputs._make([*(rest or (None, None)), logits[items.index], known])
+        pooled = None if pooled is None else pooled[: len(members)]
+        logits = logits[: unit.gather(len(members), node_count)]
+        parts.append((nodes[:node_count], pooled, logits) if states else (None, None, logits))
+    nodes, pooled, logits = jax.tree.map(lambda *rows: np.concatenate(rows), *parts)
+    return Outputs(nodes, pooled, logits[items.index], known)
 
 
 def layer_by_layer(
@@ -74,24 +74,20 @@ def layer_by_layer(
             parts = matrix.indices[span], matrix.data[span]
             stacked = stack_sparse(counts, *parts, (slots, capacity), gradients=False)
             block = jax.tree.map(lambda part: part[0], stacked)
-            updated = _convolve(network, number, params, block, inputs, degrees, start)
+            features = None
+            if graphs.edge_features is not None:
+                entries = span.start + np.arange(capacity)
+                features = take_rows(graphs.edge_features, entries)
+            updated = _convolve(network, number, params, block, inputs, degrees, start, features)
             states[start:end] = np.asarray(updated)[: end - start]
     return states[:count]
 
 
 @partial(quick_jit, static_argnums=0)
-def _apply(network: Network, params: Params, graph: GraphsTuple, plan: Plan) -> Outputs:
+def _apply(network: Classifier, params: Params, graph: GraphsTuple, plan: Plan) -> Outputs:
     return network.apply(params, graph, plan=plan)
 
 
 @partial(quick_jit, static_argnums=(0, 1))
-def _convolve(
-    network: Network,
-    number: int,
-    params: Params,
-    block: SparseMatrix,
-    states: jax.Array,
-    degrees: jax.Array,
-    first: jax.Array,
-) -> jax.Array:
-    return network.convolve(params, number, block, states, degrees, first)
+def _convolve(network: Network, number: int, params: Params, *arguments: Any) -> jax.Array:
+    return network.convolve(params, number, *arguments)

@@ -1,8 +1,8 @@
-"""Message-passing layers: GCN, GAT and GIN.
+"""Message-passing layers: GCN, GAT, GIN and GINE.
 
 Each maps (C, H) `states` to (R, H) along an (R, C) `block` of the adjacency. The receivers are
 nodes `first` to `first + R`; for a whole graph, all of them. `degrees` are the (C,) weighted
-in-degrees in the whole graph.
+in-degrees in the whole graph. The first rows of (E, D) `edges` are the features of its entries.
 """
 
 from dataclasses import replace
@@ -12,6 +12,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.sparse import SparseMatrix, entry_dots, multiply
 
 
@@ -71,7 +72,12 @@ class GCNLayer(nn.Module):
 
     @nn.compact
     def __call__(
-        self, block: SparseMatrix, states: jax.Array, degrees: jax.Array, first: int | jax.Array
+        self,
+        block: SparseMatrix,
+        states: jax.Array,
+        degrees: jax.Array,
+        first: int | jax.Array,
+        edges: Any,
     ) -> jax.Array:
         return nn.relu(nn.Dense(states.shape[1])(propagate(block, states, degrees, first)))
 
@@ -84,12 +90,41 @@ class GINLayer(nn.Module):
 
     @nn.compact
     def __call__(
-        self, block: SparseMatrix, states: jax.Array, degrees: jax.Array, first: int | jax.Array
+        self,
+        block: SparseMatrix,
+        states: jax.Array,
+        degrees: jax.Array,
+        first: int | jax.Array,
+        edges: Any,
     ) -> jax.Array:
         width = states.shape[1]
         epsilon = self.param("epsilon", nn.initializers.zeros, ())
-        mixed = (1 + epsilon) * receivers(states, block, first) + multiply(block, states)
+        mixed = (1 + epsilon) * receivers(states, block, first) + self.gathered(
+            block, states, edges
+        )
         return nn.relu(nn.Dense(width)(nn.relu(nn.LayerNorm()(nn.Dense(width)(mixed)))))
+
+    def gathered(self, block: SparseMatrix, states: jax.Array, edges: Any) -> jax.Array:
+        return multiply(block, states)
+
+
+class GINELayer(GINLayer):
+    """GIN whose messages are w relu(h_u + e_uv W_e), for edge features e (Hu et al., 2020)."""
+
+    def gathered(self, block: SparseMatrix, states: jax.Array, edges: Any) -> jax.Array:
+        count = len(block.values)
+        edges = jnp.zeros((count, 0)) if edges is None else edges
+        shape = edges.shape[1], states.shape[1]
+        known: Any = self.get_variable("params", "edge_kernel")
+        if known is not None and known.shape != shape:
+            raise InputError(
+                f"gine was initialised for {len(known)} edge features, but the graph has "
+                f"{shape[0]}; give init an example graph, and apply graphs like it"
+            )
+        kernel = self.param("edge_kernel", nn.initializers.zeros, shape)
+        edges = jnp.pad(edges[:count], ((0, max(count - len(edges), 0)), (0, 0)))
+        messages = block.values[:, None] * nn.relu(states[block.columns] + edges @ kernel)
+        return jax.ops.segment_sum(messages, block.rows, block.shape[0])
 
 
 class GATLayer(nn.Module):
@@ -101,7 +136,12 @@ class GATLayer(nn.Module):
 
     @nn.compact
     def __call__(
-        self, block: SparseMatrix, states: jax.Array, degrees: jax.Array, first: int | jax.Array
+        self,
+        block: SparseMatrix,
+        states: jax.Array,
+        degrees: jax.Array,
+        first: int | jax.Array,
+        edges: Any,
     ) -> jax.Array:
         width, count = states.shape[1], block.shape[0]
         heads = 1 if width % 4 else 4
@@ -125,4 +165,4 @@ class GATLayer(nn.Module):
         return nn.elu(mixed.reshape(count, width) + bias)
 
 
-LAYERS = {"gcn": GCNLayer, "gat": GATLayer, "gin": GINLayer}
+LAYERS = {"gcn": GCNLayer, "gat": GATLayer, "gin": GINLayer, "gine": GINELayer}

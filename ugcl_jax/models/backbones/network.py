@@ -1,39 +1,22 @@
 """The trained model of *Universal Graph Continual Learning*, as a pure init and apply pair."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import flax.linen as nn
 import jax
-import numpy as np
 
-from ugcl_jax.graphs.padded import GraphsTuple, Plan, adjacency, project, row_sums
-from ugcl_jax.graphs.pooling import weighted_sum_and_max_pool
+from ugcl_jax.errors import InputError
+from ugcl_jax.graphs.batching import example_graph
+from ugcl_jax.graphs.padded import GraphsTuple, Plan, adjacency, edge_features, project, row_sums
 from ugcl_jax.graphs.sparse import SparseMatrix
+from ugcl_jax.models.backbones.classifier import Classifier
 from ugcl_jax.models.backbones.layers import LAYERS, edge_attention, gcn_of_projection, receivers
-
-Params: TypeAlias = dict[str, Any]
-
-LEAST_CAPACITY = 32
+from ugcl_jax.models.params import Params, glorot
+from ugcl_jax.models.readouts.head import Outputs, empty_head, pooling_shapes
 
 
-class Outputs(NamedTuple):
-    """What a network makes of a batch, in the same form in every scenario.
-
-    Attributes:
-        nodes: (N, H) the last layer's states.
-        pooled: (G, H) graph embeddings; None where a plan's blocks left nodes out.
-        logits: (K, C) for each item. C is the head's capacity.
-        known: (C,) true for the classes seen so far. The other logits mean nothing.
-    """
-
-    nodes: Any
-    pooled: Any
-    logits: Any
-    known: Any
-
-
-class _Body(nn.Module):
+class _MessagePassing(nn.Module):
     features: int
     width: int
     depth: int
@@ -45,8 +28,6 @@ class _Body(nn.Module):
         self.input_kernel = self.param("input_kernel", nn.initializers.zeros, shape)
         self.input_bias = self.param("input_bias", nn.initializers.zeros, (self.width,))
         self.layers = [LAYERS[self.layer]() for _ in range(self.depth)]
-        self.gate = nn.Dense(1)
-        self.embedding = nn.Dense(self.width)
 
     def convolve(
         self,
@@ -55,8 +36,9 @@ class _Body(nn.Module):
         states: jax.Array,
         degrees: jax.Array,
         first: int | jax.Array = 0,
+        edges: jax.Array | None = None,
     ) -> jax.Array:
-        updated = self.layers[number](block, states, degrees, first)
+        updated = self.layers[number](block, states, degrees, first, edges)
         is_residual = number > 0 or self.first_residual
         return updated + receivers(states, block, first) if is_residual else updated
 
@@ -64,11 +46,11 @@ class _Body(nn.Module):
         links, middle = adjacency(graph, plan), (self.depth - 1) // 2
         states = project(graph.nodes, self.input_kernel) + self.input_bias
         for number in range(middle):
-            states = self.convolve(number, links, states, row_sums(links))
+            states = self.convolve(number, links, states, row_sums(links), 0, edge_features(graph))
         return edge_attention(self.variables["params"][f"layers_{middle}"], links, states)
 
-    def __call__(self, graph: GraphsTuple, plan: Plan | None) -> tuple[jax.Array, jax.Array | None]:
-        whole = adjacency(graph, plan)
+    def __call__(self, graph: GraphsTuple, plan: Plan | None) -> jax.Array:
+        whole, edges = adjacency(graph, plan), edge_features(graph)
         blocks = () if plan is None else plan.blocks
         degrees = row_sums(whole)
         entry = self.input_kernel, self.input_bias
@@ -80,24 +62,20 @@ class _Body(nn.Module):
                 layer = self.variables["params"]["layers_0"]
                 states = gcn_of_projection(layer, *entry, block, graph.nodes, degrees)
             else:
-                states = self.convolve(number, block, states, degrees[: len(states)])
-        if blocks:
-            return states, None
-        pooled = weighted_sum_and_max_pool(graph, states, self.gate(states), plan)
-        return states, self.embedding(pooled)
+                states = self.convolve(number, block, states, degrees[: len(states)], 0, edges)
+        return states
 
 
 @dataclass(frozen=True)
-class Network:
+class Network(Classifier):
     """A linear input layer, `depth` graph layers, pooling and an output layer that grows.
 
     Every graph layer but the first has a residual connection. A graph's embedding is
     weighted-sum-and-max pooling followed by a linear layer.
 
     Attributes:
-        classifies_graphs: the items are graphs, not nodes. For nodes, no task loss reaches the
-            pooling head, so it could absorb the global structure loss: it stays as it was drawn.
-        layer: "gcn", "gat" or "gin".
+        classifies_graphs: the items are graphs, not nodes. For nodes, the pooling stays as drawn.
+        layer: "gcn", "gat", "gin", or "gine", which reads edge features.
         first_residual: unlike the paper, give the first layer a residual too, so that a node's
             own features reach the output unmixed with its neighbours'.
     """
@@ -108,25 +86,35 @@ class Network:
     layer: str = "gcn"
     first_residual: bool = False
 
-    def init(self, key: jax.Array, features: int) -> Params:
-        """Parameters for `features` input columns and no class yet; see `with_classes`.
+    def __post_init__(self) -> None:
+        if self.layer not in LAYERS:
+            raise InputError(f"layer is {self.layer!r}, but should be one of {', '.join(LAYERS)}")
 
-        Matrices are Glorot-uniform. They are drawn on the host, since compiling a sampler for
-        each would take longer than training a small task.
+    @property
+    def hops(self) -> int:
+        return self.depth
+
+    @property
+    def reads_edge_features(self) -> bool:
+        return self.layer == "gine"
+
+    @property
+    def is_layerwise(self) -> bool:
+        return True
+
+    def init(self, key: jax.Array, features: int | GraphsTuple) -> Params:
+        """Glorot-uniform parameters, for no class yet; see `with_classes`. Jittable.
+
+        Args:
+            key: gives the same values with and without `jit` and `vmap`.
+            features: the number of input columns, or an example graph, which also tells "gine"
+                the number of edge features.
         """
-        rng = host_generator(key)
-
-        def draw(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> np.ndarray:
-            if leaf.ndim < 2:
-                return np.full(leaf.shape, path[-1].key == "scale", np.float32)
-            return glorot(rng, leaf.shape)
-
-        one = np.ones(1, np.int32)
-        graph = GraphsTuple(
-            np.zeros((1, features), np.float32), None, one - 1, one - 1, None, one, one
-        )
-        shapes = jax.eval_shape(self._body(features).init, key, graph, None)["params"]
-        return {"body": jax.tree.map_with_path(draw, shapes), "head": empty_head(self.width)}
+        graph = example_graph(features)
+        module = self._module(graph.nodes.shape[1])
+        shapes = jax.eval_shape(module.init, key, graph, None)["params"]
+        body = glorot(key, shapes | pooling_shapes(self.width))
+        return {"body": body, "head": empty_head(self.width)}
 
     def apply(
         self,
@@ -136,10 +124,8 @@ class Network:
         plan: Plan | None = None,
     ) -> Outputs:
         """Outputs for (K,) `items`; by default for every graph or node, padding too. Jittable."""
-        nodes, pooled = self._run(params, "__call__", graph, plan)
-        states = pooled if self.classifies_graphs else nodes
-        logits = apply_head(params["head"], states if items is None else states[items])
-        return Outputs(nodes, pooled, logits, params["head"]["known"] > 0)
+        nodes = self._run(params, "__call__", graph, plan)
+        return self._outputs(params, graph, nodes, items, plan)
 
     def convolve(self, params: Params, number: int, *arguments: Any) -> jax.Array:
         """One graph layer with its residual, on the arguments that `layers` describes."""
@@ -149,60 +135,9 @@ class Network:
         """(E, heads) the middle layer's `edge_attention`. Jittable."""
         return self._run(params, "attention", graph, plan)
 
-    def decays(self, params: Params) -> Params:
-        """True for each parameter that weight decay applies to: the matrices that train."""
-
-        def applies(path: tuple[Any, ...], value: jax.Array) -> bool:
-            return value.ndim > 1 and path[1].key not in self._frozen
-
-        return jax.tree.map_with_path(applies, params)
-
-    @property
-    def _frozen(self) -> tuple[str, ...]:
-        return () if self.classifies_graphs else ("gate", "embedding")
-
     def _run(self, params: Params, name: str, *arguments: Any) -> Any:
-        body = params["body"]
-        body = body | {key: jax.lax.stop_gradient(body[key]) for key in self._frozen}
-        module = self._body(len(body["input_kernel"]))
-        return module.apply({"params": body}, *arguments, method=name)
+        module = self._module(len(params["body"]["input_kernel"]))
+        return module.apply({"params": params["body"]}, *arguments, method=name)
 
-    def _body(self, features: int) -> _Body:
-        return _Body(features, self.width, self.depth, self.layer, self.first_residual)
-
-
-def host_generator(key: jax.Array) -> np.random.Generator:
-    """NumPy draws that a JAX key determines, the same on every backend."""
-    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
-
-
-def glorot(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    """A Glorot-uniform draw, for a matrix in the last two axes."""
-    limit = np.sqrt(6 / sum(shape[-2:]))
-    return rng.uniform(-limit, limit, shape).astype(np.float32)
-
-
-def empty_head(width: int) -> Params:
-    """An output layer with no class. `known` marks its used slots and gets no gradient."""
-    shapes = {"kernel": (width, 0), "bias": (0,), "known": (0,)}
-    return {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
-
-
-def apply_head(head: Params, states: jax.Array) -> jax.Array:
-    """(K, C) logits of (K, H) states."""
-    return states @ head["kernel"] + head["bias"]
-
-
-def with_classes(params: Params, count: int) -> Params:
-    """`params` with an output layer for `count` classes; new units start at zero.
-
-    Its capacity is a power of two, so that new classes rarely change a shape and recompile.
-    """
-    capacity = max(LEAST_CAPACITY, 1 << (count - 1).bit_length())
-    kernel, bias = (np.asarray(params["head"][key]) for key in ("kernel", "bias"))
-    head = {
-        "kernel": np.pad(kernel, ((0, 0), (0, capacity - len(bias)))),
-        "bias": np.pad(bias, (0, capacity - len(bias))),
-        "known": (np.arange(capacity) < count).astype(np.float32),
-    }
-    return params | {"head": head}
+    def _module(self, features: int) -> _MessagePassing:
+        return _MessagePassing(features, self.width, self.depth, self.layer, self.first_residual)

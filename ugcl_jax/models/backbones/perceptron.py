@@ -4,38 +4,32 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from ugcl_jax.graphs.padded import GraphsTuple, Plan
-from ugcl_jax.graphs.pooling import sum_pool
-from ugcl_jax.models.backbones.network import (
-    Outputs,
-    Params,
-    apply_head,
-    empty_head,
-    glorot,
-    host_generator,
-)
+from ugcl_jax.models.backbones.classifier import Classifier
+from ugcl_jax.models.params import Params, dense, dense_shapes, glorot
+from ugcl_jax.models.readouts.head import Outputs, empty_head, known_classes
 
 
 @dataclass(frozen=True)
-class Perceptron:
-    """Stands in for a `Network` where each graph is a single node that holds an item's vector.
+class Perceptron(Classifier):
+    """Classifies each row of features on its own, such as an encoder's vectors.
 
     Attributes:
         hidden: the ReLU units of its one hidden layer; None for a linear readout.
     """
 
     hidden: int | None = None
-    classifies_graphs: ClassVar[bool] = True
+    classifies_graphs: ClassVar[bool] = False  # type: ignore[misc]
+
+    @property
+    def hops(self) -> int:
+        return 0
 
     def init(self, key: jax.Array, features: int) -> Params:
-        """Parameters for vectors of `features` values, and no class yet."""
-        if self.hidden is None:
-            return {"body": {}, "head": empty_head(features)}
-        kernel = glorot(host_generator(key), (features, self.hidden))
-        body = {"kernel": kernel, "bias": np.zeros(self.hidden, np.float32)}
-        return {"body": body, "head": empty_head(self.hidden)}
+        body = {} if self.hidden is None else glorot(key, dense_shapes(features, self.hidden))
+        return {"body": body, "head": empty_head(self.hidden or features)}
 
     def apply(
         self,
@@ -44,13 +38,13 @@ class Perceptron:
         items: jax.Array | None = None,
         plan: Plan | None = None,
     ) -> Outputs:
-        """As `Network.apply`."""
-        states, body = sum_pool(graph, graph.nodes, plan), params["body"]
-        if body:
-            states = jax.nn.relu(states @ body["kernel"] + body["bias"])
-        logits = apply_head(params["head"], states if items is None else states[items])
-        return Outputs(graph.nodes, states, logits, params["head"]["known"] > 0)
+        outputs = self.of_rows(params, graph.nodes)
+        return outputs if items is None else outputs._replace(logits=outputs.logits[items])
 
-    def decays(self, params: Params) -> Params:
-        """True for the matrices."""
-        return jax.tree.map(lambda value: value.ndim > 1, params)
+    def of_rows(self, params: Params, rows: jax.Array) -> Outputs:
+        """Outputs for (K, D) `rows`. Jittable."""
+        states = jax.nn.relu(dense(params["body"], rows)) if params["body"] else rows
+        return Outputs(states, None, dense(params["head"], states), known_classes(params))
+
+    def attention(self, params: Params, graph: GraphsTuple, plan: Plan | None = None) -> jax.Array:
+        return jnp.zeros((len(graph.senders), 1))

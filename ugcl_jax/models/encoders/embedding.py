@@ -5,6 +5,7 @@ import os
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from itertools import groupby, islice
 from typing import Any, NamedTuple
@@ -13,16 +14,17 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ugcl_jax.graphs.batching import Packed, batches, fill, take_rows
-from ugcl_jax.graphs.collection import GraphSet, Items
+from ugcl_jax.graphs.batching import Packed, batches, fill
+from ugcl_jax.graphs.collection import GraphSet, Items, take_rows
 from ugcl_jax.graphs.compiling import quick_jit
-from ugcl_jax.graphs.cycles import LARGEST_COUNTED
 from ugcl_jax.graphs.devices import over_shards, place, shard_count, whole
-from ugcl_jax.graphs.hashing import graph_hashes, item_hashes, quotient, shape_hashes
+from ugcl_jax.graphs.hashing import graph_hashes, shape_hashes
+from ugcl_jax.graphs.quotient import quotient
 from ugcl_jax.graphs.spectral import radius_bounds
-from ugcl_jax.models.backbones.network import Params
+from ugcl_jax.graphs.units import UNITS
+from ugcl_jax.models.encoders.contract import Encoded, FrozenEncoder
 from ugcl_jax.models.encoders.hubs import hub_mask, with_hubs
-from ugcl_jax.models.encoders.reservoir_encoder import Encoded, Encoder, ReservoirEncoder
+from ugcl_jax.models.params import Params
 
 SLAB_NODES = 65_536
 """Colours are refined for so many nodes at a time, which a CPU's cache holds."""
@@ -38,40 +40,62 @@ class Embedded(NamedTuple):
     hashes: np.ndarray
 
 
-# For each encoder with its parameters, the results so far by the hash of the graph.
-_remembered: OrderedDict[tuple[Encoder, bytes], dict[int, Embedded]] = OrderedDict()
+class Embedder:
+    """An encoder that remembers its vectors of whole graphs, up to `REMEMBERED_BYTES`.
 
-
-def embed(encoder: Encoder, params: Params, items: Items, mesh: Mesh | None = None) -> Embedded:
-    """The vectors of `items`, with their graphs dealt among the devices of `mesh`.
-
-    The vectors of graphs are remembered by content, up to `REMEMBERED_BYTES`, so that later
-    stages, folds and methods with the same encoder do not compute them again.
+    Later stages and folds need not compute them again. Each learner has its own, so that its time
+    does not depend on the methods before it.
     """
-    items = items.compact()
-    if not items.are_graphs:
-        vectors, status = encode(encoder, params, items.graphs, mesh, nodes=items.index)
-        return Embedded(vectors, status[items.owners], item_hashes(items))
-    table, hashes = _table(encoder, params), graph_hashes(items.graphs)
-    missing = {code: at for at, code in enumerate(hashes.tolist()) if code not in table}
-    if missing:
-        graphs = items.graphs.take(np.array(list(missing.values())))
-        shapes = np.concatenate([shape_hashes(slab) for slab in _slabs(graphs)])
-        rows = map(Embedded, *encode(encoder, params, graphs, mesh), shapes)
-        table.update(zip(missing, rows, strict=True))
-    columns = zip(*(table[code] for code in hashes[items.index].tolist()), strict=True)
-    while sum(map(_size, _remembered.values())) > REMEMBERED_BYTES:
-        _remembered.popitem(last=False)
-    return Embedded._make(map(np.array, columns))
+
+    def __init__(self, encoder: FrozenEncoder, mesh: Mesh | None = None) -> None:
+        self.encoder, self._mesh = encoder, mesh
+        self._tables: OrderedDict[bytes, dict[int, Embedded]] = OrderedDict()
+
+    def embed(self, params: Params, items: Items) -> Embedded:
+        """The vectors of `items`, with their graphs dealt among the devices."""
+        items = replace(items, graphs=as_read_by(self.encoder, items.graphs)).compact()
+        if items.are_graphs:
+            return self._of_graphs(params, items)
+        vectors, status = encode(self.encoder, params, items.graphs, self._mesh, items.index)
+        # Saved models have ordered their samples by hashes that leave out edge kinds.
+        known = replace(items, graphs=replace(items.graphs, edge_kinds=None))
+        return Embedded(vectors, status[items.owners], UNITS[items.scenario].hashes(known))
+
+    def _of_graphs(self, params: Params, items: Items) -> Embedded:
+        key, hashes = fingerprint(params), graph_hashes(items.graphs)
+        table = self._tables[key] = self._tables.pop(key, {})
+        missing = {code: at for at, code in enumerate(hashes.tolist()) if code not in table}
+        if missing:
+            graphs = items.graphs.take(np.array(list(missing.values())))
+            shapes = np.concatenate([shape_hashes(slab) for slab in _slabs(graphs)])
+            rows = map(Embedded, *encode(self.encoder, params, graphs, self._mesh), shapes)
+            table.update(zip(missing, rows, strict=True))
+        columns = zip(*(table[code] for code in hashes[items.index].tolist()), strict=True)
+        while sum(map(_size, self._tables.values())) > REMEMBERED_BYTES:
+            self._tables.popitem(last=False)
+        return Embedded._make(map(np.array, columns))
 
 
-def forget_embeddings() -> None:
-    """Free the vectors that `embed` remembers."""
-    _remembered.clear()
+def fingerprint(params: Params) -> bytes:
+    """A digest that tells one set of an encoder's parameters from another."""
+    digest = hashlib.blake2b()
+    for leaf in jax.tree.leaves(params):
+        is_key = jax.dtypes.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
+        digest.update(np.asarray(jax.random.key_data(leaf) if is_key else leaf).tobytes())
+    return digest.digest()
+
+
+def as_read_by(encoder: FrozenEncoder, graphs: GraphSet) -> GraphSet:
+    """`graphs` without the edge data that cannot change the encoder's vectors."""
+    return replace(
+        graphs,
+        edge_kinds=graphs.edge_kinds if encoder.reads_edge_kinds else None,
+        edge_features=graphs.edge_features if encoder.reads_edge_features else None,
+    )
 
 
 def encode(
-    encoder: Encoder,
+    encoder: FrozenEncoder,
     params: Params,
     graphs: GraphSet,
     mesh: Mesh | None = None,
@@ -80,14 +104,14 @@ def encode(
     """A vector for each of `nodes`, or else for each graph; and the status of each graph."""
     wanted = np.arange(len(graphs)) if nodes is None else nodes
     counts = None
-    if nodes is None:
-        graphs, counts = _merged(graphs)
+    if nodes is None and encoder.quotient_above is not None:
+        graphs, counts = _merged(graphs, encoder.quotient_above)
     # Graphs of similar radius settle in the same step, so no batch waits for one of them.
     order = (
         np.argsort(radius_bounds(graphs), kind="stable") if len(graphs) > 1 else np.zeros(1, int)
     )
     packs = batches(graphs, order=order)
-    if nodes is None and isinstance(encoder, ReservoirEncoder) and (hubs := hub_mask(graphs)).any():
+    if nodes is None and encoder.uses_hubs and (hubs := hub_mask(graphs)).any():
         packs = ((members, with_hubs(packed, hubs)) for members, packed in packs)
     places = np.full((len(graphs) if nodes is None else graphs.node_count) + 1, -1)
     places[wanted] = np.arange(len(wanted))
@@ -101,14 +125,11 @@ def encode(
     return Encoded(vectors, status)
 
 
-def _merged(graphs: GraphSet) -> tuple[GraphSet, np.ndarray]:
-    """The quotient of each graph, and how many nodes each of its nodes stands for.
-
-    Merging would change the cycles, so graphs in which those are counted stay as they are.
-    """
+def _merged(graphs: GraphSet, larger_than: int) -> tuple[GraphSet, np.ndarray]:
+    """The quotient of each graph, and how many nodes each of its nodes stands for."""
     # NumPy and SciPy release the interpreter's lock, so threads share the work.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        parts = list(pool.map(partial(quotient, larger_than=LARGEST_COUNTED), _slabs(graphs)))
+        parts = list(pool.map(partial(quotient, larger_than=larger_than), _slabs(graphs)))
     counts = np.concatenate([np.bincount(part.classes) for part in parts]).astype(np.float32)
     return GraphSet.concatenate([part.graphs for part in parts]), counts
 
@@ -119,7 +140,7 @@ def _slabs(graphs: GraphSet) -> Iterator[GraphSet]:
 
 
 def _encoded_batches(
-    encoder: Encoder,
+    encoder: FrozenEncoder,
     params: Params,
     packs: Iterator[tuple[np.ndarray, Packed]],
     counts: np.ndarray | None,
@@ -151,21 +172,12 @@ def _encoded_batches(
 
 
 @partial(quick_jit, static_argnums=(0, 1))
-def _apply(encoder: Encoder, mesh: Mesh | None, params: Params, shards: Any) -> Encoded:
+def _apply(encoder: FrozenEncoder, mesh: Mesh | None, params: Params, shards: Any) -> Encoded:
     def on_shard(params: Params, shard: Any) -> Encoded:
         with jax.default_matmul_precision("float32"):
             return encoder.apply(params, *shard)
 
     return whole(over_shards(on_shard, mesh, params, shards), mesh)
-
-
-def _table(encoder: Encoder, params: Params) -> dict[int, Embedded]:
-    digest = hashlib.blake2b()
-    for leaf in jax.tree.leaves(params):
-        digest.update(np.asarray(leaf).tobytes())
-    key = encoder, digest.digest()
-    _remembered[key] = _remembered.pop(key, {})
-    return _remembered[key]
 
 
 def _size(table: dict[int, Embedded]) -> int:

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ugcl_jax.graphs.batching import Packed, stack_sparse, take_rows
-from ugcl_jax.graphs.collection import GraphSet, ranges
+from ugcl_jax.graphs.batching import Packed, stack_sparse
+from ugcl_jax.graphs.collection import GraphSet, ranges, take_rows
 from ugcl_jax.graphs.padded import Hubs, Plan
 from ugcl_jax.graphs.sparse import SparseMatrix, multiply
 

@@ -4,21 +4,21 @@ Their constants were chosen on the validation items of a dozen data sets at once
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ugcl_jax.graphs.collection import GraphSet
-from ugcl_jax.graphs.cycles import cycle_counts
+from ugcl_jax.graphs.cycles import LARGEST_COUNTED, cycle_counts
 from ugcl_jax.graphs.padded import GraphsTuple, Plan, adjacency, project, row_sums
 from ugcl_jax.graphs.pooling import sum_pool
 from ugcl_jax.graphs.sparse import SparseMatrix, multiply
 from ugcl_jax.models.backbones.layers import propagate
-from ugcl_jax.models.backbones.network import Params, host_generator
+from ugcl_jax.models.encoders.contract import Encoded, FrozenEncoder, pooled, settled
 from ugcl_jax.models.encoders.reservoir import Reservoir
-from ugcl_jax.models.encoders.reservoir_encoder import Encoded, pooled
+from ugcl_jax.models.params import Params, host_generator
 
 FITTED_NODES = 4096
 """Scales are estimated from about so many of the first task's nodes."""
@@ -31,7 +31,7 @@ PLAIN_COLUMNS = 96
 
 
 @dataclass(frozen=True)
-class GraphFeatures:
+class GraphFeatures(FrozenEncoder):
     """A small reservoir, a wide random layer over each node and its neighbours, and poolings.
 
     The reservoir reads a node's features, degree and short cycles, and averages over neighbours,
@@ -41,7 +41,13 @@ class GraphFeatures:
     """
 
     width: int = 640
-    reservoir: ClassVar[Reservoir] = Reservoir(units=128, spectral_radius=0.5)
+    reservoir: Reservoir = Reservoir(units=128, spectral_radius=0.5)  # noqa: RUF009 - it is frozen
+    largest_counted: int = LARGEST_COUNTED
+
+    @property
+    def quotient_above(self) -> int:
+        """Merging would change the cycles, so graphs in which those are counted stay whole."""
+        return self.largest_counted
 
     def fit(self, key: jax.Array, graphs: GraphSet) -> Params:
         rng, units = host_generator(key), self.reservoir.units
@@ -75,7 +81,7 @@ class GraphFeatures:
         degrees = row_sums(replace(links, values=jnp.abs(links.values)))[:, None]
         counts = jnp.ones(len(degrees)) if counts is None else counts
         totals = sum_pool(graph, counts[:, None] * jnp.hstack([degrees * 0 + 1, degrees]), plan)
-        cycles = cycle_counts(graph, plan, totals[:, 0])
+        cycles = cycle_counts(graph, plan, totals[:, 0], self.largest_counted)
         structure = jnp.hstack([jnp.log1p(degrees), jnp.log1p(cycles), jnp.ones_like(degrees)])
 
         drive = project(graph.nodes, params["kernel"]) + structure @ params["structure"]
@@ -96,7 +102,7 @@ class GraphFeatures:
 
 
 @dataclass(frozen=True)
-class DiffusionFeatures:
+class DiffusionFeatures(FrozenEncoder):
     """For one large graph: a random projection, diffused with restart, through a ReLU.
 
     Each step is h <- (1 - r) D^-1/2 (A + I) D^-1/2 h + r h_0. A restart r of 0.25 keeps a node
@@ -105,7 +111,7 @@ class DiffusionFeatures:
     """
 
     width: int = 1280
-    steps: ClassVar[int] = 4
+    steps: int = 4
 
     def fit(self, key: jax.Array, graphs: GraphSet) -> Params:
         used = (_sample(graphs) != 0) * 1.0
@@ -128,14 +134,18 @@ class DiffusionFeatures:
 
 
 @dataclass(frozen=True)
-class NeighbourFeatures:
+class NeighbourFeatures(FrozenEncoder):
     """For nodes of many graphs: a ReLU of a random projection of a node and its neighbours' mean.
 
     Where edges have kinds, such as left, right, above and below, each unit sees one kind.
     """
 
     width: int = 2048
-    neighbour_weight: ClassVar[float] = 0.6
+    neighbour_weight: float = 0.6
+
+    @property
+    def reads_edge_kinds(self) -> bool:
+        return True
 
     def fit(self, key: jax.Array, graphs: GraphSet) -> Params:
         rng = host_generator(key)
@@ -182,7 +192,7 @@ def _inverse_lengths(params: Params, states: jax.Array) -> jax.Array:
 
 def _rectified(params: Params, graph: GraphsTuple, states: jax.Array) -> Encoded:
     vectors = jax.nn.relu(states * _inverse_lengths(params, states) + params["bias"])
-    return Encoded(vectors, jnp.zeros(len(graph.n_node), jnp.int32))
+    return settled(graph, vectors)
 
 
 def _normalised(links: SparseMatrix) -> SparseMatrix:

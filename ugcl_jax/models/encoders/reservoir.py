@@ -10,8 +10,9 @@ import numpy as np
 
 from ugcl_jax.graphs.padded import GraphsTuple, Plan, adjacency, node_owners, project
 from ugcl_jax.graphs.sparse import SparseMatrix, multiply
-from ugcl_jax.models.backbones.network import Params, host_generator
 from ugcl_jax.models.encoders.hubs import hub_update
+from ugcl_jax.models.encoders.implicit import differentiable
+from ugcl_jax.models.params import Params, drawn
 
 
 class Status(IntEnum):
@@ -51,17 +52,23 @@ class Reservoir:
     max_steps: int = 100
 
     def init(self, key: jax.Array, features: int) -> Params:
-        """Random weights, drawn on the host: TPUs have no eigenvalue routine."""
-        rng = host_generator(key)
-        recurrent = rng.uniform(-1, 1, (self.units, self.units))
-        recurrent *= self.spectral_radius / np.abs(np.linalg.eigvals(recurrent)).max()
-        inputs = self.input_scale * rng.uniform(-1, 1, (features, self.units))
-        return {"input": inputs.astype(np.float32), "recurrent": recurrent.astype(np.float32)}
+        """Random `input` (F, H) and `recurrent` (H, H) weights, the same under `jit` and `vmap`."""
+
+        def draw(rng: np.random.Generator) -> Params:
+            recurrent = rng.uniform(-1, 1, (self.units, self.units))
+            recurrent *= self.spectral_radius / np.abs(np.linalg.eigvals(recurrent)).max()
+            inputs = self.input_scale * rng.uniform(-1, 1, (features, self.units))
+            return {"input": inputs.astype(np.float32), "recurrent": recurrent.astype(np.float32)}
+
+        return drawn(key, draw)
 
     def apply(
         self, params: Params, graph: GraphsTuple, radius: Any, plan: Plan | None = None
     ) -> FixedPoint:
-        """Iterate to the fixed point. Jittable, but without reverse-mode gradients.
+        """Iterate to the fixed point. Jittable, and differentiable in both modes.
+
+        The derivatives, by weights, features, edge weights and radius, are those of the exact
+        fixed point, so they hold for the graphs that have converged.
 
         Args:
             params: from `init`.
@@ -85,6 +92,20 @@ class Reservoir:
         plan: Plan | None = None,
     ) -> FixedPoint:
         """The fixed point of h = tanh(drive + links h recurrent), for each of `graph`'s graphs."""
+        owners, limits = node_owners(graph, plan), (self.tolerance, self.max_steps)
+        found = self._iterate(*jax.lax.stop_gradient((recurrent, drive, links)), graph, plan)
+        inputs = recurrent, drive, replace(links, ordering=None)
+        states = differentiable(*limits, len(graph.n_node), found.states, owners, *inputs)
+        return found._replace(states=states)
+
+    def _iterate(
+        self,
+        recurrent: jax.Array,
+        drive: jax.Array,
+        links: SparseMatrix,
+        graph: GraphsTuple,
+        plan: Plan | None,
+    ) -> FixedPoint:
         owners, count = node_owners(graph, plan), len(graph.n_node)
         update_hubs = hub_update(recurrent, drive, links, plan)
 

@@ -1,8 +1,7 @@
-"""Linear readouts in closed form from moments: LDA, ridge classification and ridge regression.
+"""The readouts of `linear` for every shrinkage at once, in float64 on the host.
 
-Each solves with S + shrinkage * m * I, where S is a scatter matrix and m its mean eigenvalue. One
-eigendecomposition gives the weights, and the exact leave-one-out outputs of any vector that is
-in the moments, for every shrinkage.
+One eigendecomposition gives the weights, and the exact leave-one-out outputs of any vector that is
+in the moments.
 """
 
 from collections.abc import Callable
@@ -42,7 +41,7 @@ def discriminant(moments: Moments, probes: Probes) -> Solver:
     """LDA without priors: x' P mu_c - mu_c' P mu_c / 2, with P the shrunk precision."""
     total, labels, copies = moments.counts.sum(), probes.labels, probes.copies[:, None]
     inverse, basis = _spectrum(moments.scatter, moments.means.var(axis=0).mean())
-    means = (moments.means - moments.centre) @ basis
+    means = moments.centred_means @ basis
     gaps = (probes.vectors - moments.means[labels]) @ basis
     squares, own = np.square(gaps), (np.arange(len(labels)), labels)
     growth = 1 / (1 - copies / moments.counts[labels, None])
@@ -68,7 +67,7 @@ def discriminant(moments: Moments, probes: Probes) -> Solver:
 
 def ridge_classifier(moments: Moments, probes: Probes) -> Solver:
     """Ridge regression on one-hot targets, with an unpenalised bias."""
-    offsets = moments.means - moments.centre
+    offsets = moments.centred_means
     cross = offsets.T * moments.counts
     total = moments.counts.sum()
     return _ridge(

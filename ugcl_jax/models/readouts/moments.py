@@ -1,58 +1,179 @@
-"""Counts, means and scatter of a stream of vectors: additive, and in float64 on the host."""
+"""Counts, means and scatter of a stream of vectors. They add up, and can be taken away again.
 
-from typing import NamedTuple
+Each function runs in float64 on the host if it is given NumPy arrays, and in JAX otherwise, where
+it is jittable and differentiable. Only differences from a nearby `origin` are ever summed or
+squared, so features far from zero lose no precision in float32.
+"""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 import numpy as np
-from scipy import sparse
+
+from ugcl_jax.errors import InputError, listing
 
 
-class Moments(NamedTuple):
-    """(C,) counts and (C, D) means by class, and the (D, D) scatter about those means."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """All that LDA and ridge need to know of any number of vectors. A pytree.
 
-    counts: np.ndarray
-    means: np.ndarray
-    scatter: np.ndarray
+    Attributes:
+        counts: (C,) vectors in each class.
+        offsets: (C, D) each class's mean, less `origin`; zeros for an empty class.
+        scatter: (D, D) the sum of (x - its class's mean)(x - its class's mean)'.
+        origin: (D,) a point near the data.
+        classes: the classes' names, if they have any.
+    """
+
+    counts: Any
+    offsets: Any
+    scatter: Any
+    origin: Any
+    classes: tuple[str, ...] | None = field(default=None, metadata={"static": True})
 
     @property
-    def centre(self) -> np.ndarray:
+    def means(self) -> Any:
+        """(C, D) each class's mean."""
+        return self.origin + self.offsets
+
+    @property
+    def centre(self) -> Any:
         """(D,) the mean of all the vectors."""
-        return self.counts @ self.means / self.counts.sum()
+        return self.origin + self._shift
 
-    def inverse_deviations(self) -> np.ndarray:
-        """(D,) one over each column's standard deviation; 0 if it is constant up to float32."""
-        between = self.counts @ np.square(self.means - self.centre)
-        deviations = np.sqrt((np.diag(self.scatter) + between) / self.counts.sum())
-        varies = deviations > 1e-5 * np.abs(self.centre) + 1e-7
-        return varies / np.where(varies, deviations, 1)
+    @property
+    def centred_means(self) -> Any:
+        """(C, D) `means` less `centre`, without the rounding of either."""
+        return self.offsets - self._shift
 
-    def scaled(self, factors: np.ndarray) -> "Moments":
+    @property
+    def _shift(self) -> Any:
+        return (self.counts[:, None] * self.offsets).sum(axis=0) / _or_one(self.counts.sum())
+
+    def update(self, x: Any, labels: Any) -> "Moments":
+        """These moments with more vectors of their classes."""
+        return merge_moments(self, moments_of(x, labels, self.classes or len(self.counts)))
+
+    def scaled(self, factors: Any) -> "Moments":
         """The moments of the vectors times (D,) `factors`."""
-        return Moments(self.counts, self.means * factors, self.scatter * np.outer(factors, factors))
+        scatter = self.scatter * (factors[:, None] * factors)
+        offsets, origin = self.offsets * factors, self.origin * factors
+        return replace(self, offsets=offsets, scatter=scatter, origin=origin)
 
 
-def moments_of(vectors: np.ndarray, labels: np.ndarray, classes: int) -> Moments:
-    """The moments of (K, D) `vectors` with (K,) class numbers below `classes`."""
-    centred = np.array(vectors, np.float64)
-    counts = np.bincount(labels, minlength=classes).astype(np.float64)
-    members = np.ones(len(labels)), (labels, np.arange(len(labels)))
-    sums = sparse.csr_array(members, shape=(classes, len(labels))) @ centred
-    means = sums / np.maximum(counts, 1)[:, None]
-    centred -= means[labels]
-    return Moments(counts, means, centred.T @ centred)
+def moments_of(x: Any, labels: Any, classes: int | Sequence[str]) -> Moments:
+    """The moments of labelled vectors. Jittable, with `classes` static.
 
+    >>> moments_of(np.array([[1.0], [3.0], [10.0]]), np.array([0, 0, 1]), 2).means
+    array([[ 2.],
+           [10.]])
 
-def merge(earlier: Moments, later: Moments) -> Moments:
-    """The moments of both sets, where `later` may have more classes (Chan, Golub and LeVeque).
-
-    Only differences of means are squared, so features far from zero lose no precision.
+    Args:
+        x: (K, D) vectors.
+        labels: (K,) class numbers, or -1 for a row that does not count, such as padding.
+        classes: their number, or their names, by which moments then merge.
     """
-    added = len(later.counts) - len(earlier.counts)
-    before, means = np.pad(earlier.counts, (0, added)), np.pad(earlier.means, ((0, added), (0, 0)))
-    counts = before + later.counts
-    shares = later.counts / np.maximum(counts, 1)
-    gaps = later.means - means
-    scatter = earlier.scatter + later.scatter
-    if (shared := before * shares > 0).any():
-        spread = gaps[shared] * np.sqrt(before * shares)[shared, None]
-        scatter += spread.T @ spread
-    return Moments(counts, means + shares[:, None] * gaps, scatter)
+    xp = array_module(x, labels)
+    x, labels = xp.asarray(x), xp.asarray(labels)
+    x = x.astype(np.float64 if xp is np else jnp.promote_types(x.dtype, np.float32), copy=False)
+    names = None if isinstance(classes, Integral) else tuple(classes)  # type: ignore[arg-type]
+    count: Any = classes if names is None else len(names)
+    _check_labels(x, labels, count)
+    members = (xp.arange(count)[:, None] == labels).astype(x.dtype)
+    counts, real = members.sum(axis=1), members.any(axis=0)[:, None]
+    origin = xp.where(real, x, 0).sum(axis=0) / _or_one(counts.sum())
+    centred = xp.where(real, x - origin, 0)
+    with jax.default_matmul_precision("float32"):
+        offsets = members @ centred / _or_one(counts)[:, None]
+        centred -= members.T @ offsets
+        return Moments(counts, offsets, centred.T @ centred, origin, names)
+
+
+def merge_moments(earlier: Moments, later: Moments) -> Moments:
+    """The moments of both sets of vectors (Chan, Golub and LeVeque). Jittable.
+
+    Named classes are matched by name, and new ones follow the earlier ones. Others are matched by
+    number, and either set may have more.
+    """
+    return _combined(*_aligned(earlier, later), sign=1)
+
+
+def subtract_moments(whole: Moments, part: Moments) -> Moments:
+    """The moments of `whole` without the vectors of `part`, which it must hold. Jittable.
+
+    Raises:
+        InputError: `part` has more of some class. Under `jit`, the scatter is NaN instead.
+    """
+    whole, part = _aligned(whole, part)
+    is_held = (whole.counts >= part.counts).all()
+    if not isinstance(is_held, jax.core.Tracer) and not is_held:
+        raise InputError(
+            f"moments with the counts {listing(np.asarray(part.counts, int))} cannot be taken from "
+            f"ones with {listing(np.asarray(whole.counts, int))}; subtract only what was added"
+        )
+    rest = _combined(whole, part, sign=-1)
+    return replace(rest, scatter=array_module(rest).where(is_held, rest.scatter, np.nan))
+
+
+def array_module(*trees: Any) -> Any:
+    """`jax.numpy` if any leaf is an array of JAX's, and otherwise `numpy`."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+
+
+def _combined(first: Moments, second: Moments, sign: int) -> Moments:
+    """Taking a set away is adding it with negative counts and scatter."""
+    xp = array_module(first, second)
+    origin = xp.where(first.counts.any(), first.origin, second.origin)
+    counts = first.counts + sign * second.counts
+    shares = xp.where(counts > 0, second.counts, 0) / _or_one(counts)
+    gaps = (second.origin - origin) + second.offsets - first.offsets
+    offsets = xp.where(counts[:, None] > 0, first.offsets + sign * shares[:, None] * gaps, 0)
+    with jax.default_matmul_precision("float32"):
+        between = (gaps.T * (first.counts * shares)) @ gaps
+    scatter = first.scatter + sign * (second.scatter + between)
+    return Moments(counts, offsets, scatter, origin, first.classes)
+
+
+def _aligned(first: Moments, second: Moments) -> tuple[Moments, Moments]:
+    """Both with the same classes in the same order."""
+    if first.scatter.shape != second.scatter.shape:
+        widths = f"{len(first.scatter)} and of {len(second.scatter)}"
+        raise InputError(f"moments of {widths} columns cannot be combined")
+    if (first.classes is None) != (second.classes is None):
+        raise InputError("moments with named classes cannot be combined with ones without names")
+    own = [list(each.classes or range(len(each.counts))) for each in (first, second)]
+    classes: Any = tuple(dict.fromkeys(own[0] + own[1]))
+    xp, names = array_module(first, second), None if first.classes is None else classes
+
+    def spread(moments: Moments, present: list[Any]) -> Moments:
+        place_of = {name: place for place, name in enumerate(present)}
+        places = np.array([place_of.get(name, len(present)) for name in classes], int)
+        counts = xp.pad(moments.counts, (0, 1))[places]
+        offsets = xp.pad(moments.offsets, ((0, 1), (0, 0)))[places]
+        scatter, origin = xp.asarray(moments.scatter), xp.asarray(moments.origin)
+        if xp is jnp and isinstance(moments.origin, np.ndarray):
+            # The offsets take over what the origin loses on its way from float64.
+            lost = moments.origin - moments.origin.astype(origin.dtype)
+            offsets += xp.where(counts[:, None] > 0, lost, 0)
+        return Moments(counts, offsets, scatter, origin, names)
+
+    return spread(first, own[0]), spread(second, own[1])
+
+
+def _check_labels(x: Any, labels: Any, count: int) -> None:
+    if x.ndim != 2 or labels.shape != x.shape[:1] or (len(x) and labels.dtype.kind not in "iub"):
+        raise InputError(
+            "moments_of needs (K, D) vectors and (K,) integer labels, but got "
+            f"{x.shape} and {labels.shape} of {labels.dtype}"
+        )
+    if not isinstance(labels, jax.core.Tracer) and np.any(np.asarray(labels) >= count):
+        raise InputError(f"a label is {np.max(np.asarray(labels))}, but there are {count} classes")
+
+
+def _or_one(counts: Any) -> Any:
+    return counts + (counts == 0)

@@ -1,0 +1,88 @@
+"""A model's folder: what is written, and the checks on what is read."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ugcl_jax.errors import InputError
+from ugcl_jax.methods.contract import State
+from ugcl_jax.methods.recipe import Recipe
+from ugcl_jax.plugins import find_recipe
+from ugcl_jax.storage import files
+from ugcl_jax.storage.architecture import architecture_of, parts_of
+from ugcl_jax.validation import validated
+
+MANIFEST = "model.json"
+ABOUT: dict[str, type] = {
+    "method": str,
+    "settings": dict,
+    "architecture": dict,
+    "featuriser": dict,
+    "hashes_edges": bool,
+    "lessons": list,
+}
+CONTENT: dict[str, type] = {"state": State, "taught": np.ndarray}
+
+
+def is_model(folder: str | Path) -> bool:
+    """Whether `folder` holds a saved model, sound or damaged."""
+    return Path(folder, MANIFEST).exists()
+
+
+def saveable_recipe(method: str) -> Recipe:
+    """The recipe of a name that a saved model may hold."""
+    if ":" in method:
+        raise InputError(
+            f"a model cannot use {method}, since opening a model must not run a file that it "
+            "names; install the method with an entry point, and give that name"
+        )
+    return find_recipe(method)
+
+
+def write_model(folder: Path, fields: dict[str, Any]) -> None:
+    """Save the `fields` of a `Model`."""
+    settings = fields["settings"].model_dump(mode="json", exclude={"devices"})
+    about = {key: fields[key] for key in ABOUT} | {"settings": settings}
+    with files.locked(folder):
+        files.save(folder / MANIFEST, about, {key: fields[key] for key in CONTENT})
+
+
+def read_model(folder: Path) -> dict[str, Any]:
+    """The fields of the `Model` in `folder`."""
+    if not is_model(folder):
+        raise InputError(f"{folder} holds no model; make one with ugcl learn")
+    fault = files.damaged(folder / MANIFEST, f"{MANIFEST} describes no model")
+
+    def import_method(about: dict[str, Any]) -> None:
+        """An installed method defines the types of its state."""
+        if not (_has_form(about, ABOUT) and all(map(_is_lesson, about["lessons"]))):
+            raise fault
+        saveable_recipe(about["method"])
+
+    about, content = files.load(folder / MANIFEST, import_method)
+    if not _has_form(content, CONTENT):
+        raise fault
+    recipe = saveable_recipe(about["method"])
+    settings = validated(recipe.settings_type, about["settings"], f"{folder}: settings")
+    try:
+        parts = parts_of(about["architecture"])
+    except (ValueError, LookupError, TypeError):
+        raise fault from None
+    if parts.keys() != architecture_of(recipe.parts(recipe.resolved(settings))).keys():
+        raise fault
+    return about | content | {"settings": settings, "lessons": tuple(about["lessons"])}
+
+
+def _has_form(values: Any, types: dict[str, type]) -> bool:
+    """Whether these are what `write_model` writes, and not another file with a right checksum."""
+    return isinstance(values, dict) and {key: type(v) for key, v in values.items()} == types
+
+
+def _is_lesson(lesson: Any) -> bool:
+    return (
+        isinstance(lesson, dict)
+        and isinstance(lesson.get("learnt"), int)
+        and isinstance(lesson.get("classes"), dict)
+        and all(isinstance(count, int) for count in lesson["classes"].values())
+    )

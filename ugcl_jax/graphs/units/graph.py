@@ -1,0 +1,38 @@
+"""Items that are whole graphs."""
+
+import jax
+import numpy as np
+
+from ugcl_jax.graphs.collection import Features, Items, csr
+from ugcl_jax.graphs.hashing import graph_hashes
+from ugcl_jax.graphs.padded import Batch
+from ugcl_jax.graphs.units.base import Feeding, Unit, Value
+from ugcl_jax.graphs.units.feeds import Feed, item_feed, shuffled
+
+
+class GraphUnit(Unit):
+    """A graph, such as a molecule."""
+
+    def gather(self, of_graphs: Value, of_nodes: Value) -> Value:
+        return of_graphs
+
+    def own_nodes(self, items: Items) -> np.ndarray:
+        return items.graphs.nodes_of(items.index)
+
+    def own_node_mask(self, batch: Batch) -> jax.Array:
+        return batch.node_mask
+
+    def mean_features(self, items: Items) -> Features:
+        graphs = items.graphs
+        shares = np.repeat(1 / np.maximum(graphs.sizes, 1), graphs.sizes)
+        means = csr(shares, np.arange(graphs.node_count), graphs.offsets, graphs.node_count)
+        return means[items.index] @ graphs.features
+
+    def hashes(self, items: Items) -> np.ndarray:
+        return graph_hashes(items.graphs)[items.index]
+
+    def task_feed(
+        self, task: Items, labels: np.ndarray, feeding: Feeding, rng: np.random.Generator
+    ) -> Feed:
+        schedule = shuffled(self.sizes(task), feeding.batch_size, feeding.epochs, rng)
+        return item_feed(task, labels, schedule, feeding.shards)

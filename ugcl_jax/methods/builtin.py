@@ -1,0 +1,128 @@
+"""The methods by name, each a short recipe over parts."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Literal
+
+from ugcl_jax.methods.closed_form.learner import exact_learner
+from ugcl_jax.methods.closed_form.solving import ExactReadout
+from ugcl_jax.methods.contract import Learner
+from ugcl_jax.methods.frozen import frozen_encoder
+from ugcl_jax.methods.gradient.readout import perceptron_learner, perceptron_of, readout_batch_size
+from ugcl_jax.methods.gradient.strategies import STRATEGIES, StrategyRecipe
+from ugcl_jax.methods.gradient.trained import network_of, trained
+from ugcl_jax.methods.recipe import Recipe
+from ugcl_jax.methods.references import independent, majority
+from ugcl_jax.methods.settings import (
+    EncodingSettings,
+    NetworkSettings,
+    OptimizerSettings,
+    PerceptronSettings,
+    RandomFeatureSettings,
+    ReservoirSettings,
+    SamplingSettings,
+    Settings,
+    ShrinkageSettings,
+    TrainingSettings,
+    keys_of,
+)
+from ugcl_jax.methods.targets import require_classes, target_of
+from ugcl_jax.models.encoders.contract import FrozenEncoder
+from ugcl_jax.models.encoders.random_features import (
+    DiffusionFeatures,
+    GraphFeatures,
+    NeighbourFeatures,
+)
+from ugcl_jax.models.encoders.reservoir import Reservoir
+
+TRAINING = keys_of(TrainingSettings, OptimizerSettings)
+RESERVOIR = keys_of(ReservoirSettings, EncodingSettings)
+
+ANALYTIC: dict[str, tuple[Any, ExactReadout]] = {
+    "graphs": (GraphFeatures(), ExactReadout(standardise=True)),
+    # Nodes drift as their graph grows, which leaving one out cannot show; shrinkage guards it.
+    "nodes": (DiffusionFeatures(), ExactReadout(least_shrinkage=0.3)),
+    # Blank boxes taken as background hide some fields, and that noise drives the choice too high.
+    "nodes-in-graphs": (NeighbourFeatures(), ExactReadout(most_shrinkage=0.1)),
+}
+
+
+def over_network(strategy: StrategyRecipe) -> Recipe:
+    """The recipe that trains a graph network by `strategy`."""
+
+    def build(settings: Settings, network: Any, optimizer: Any) -> Learner:
+        return trained(settings, strategy.build(settings), network, optimizer)
+
+    return Recipe(
+        build,
+        TRAINING | keys_of(NetworkSettings, SamplingSettings) | strategy.reads,
+        _training_defaults(strategy, lambda settings: settings.batch_size),
+        lambda settings: {"network": network_of(settings), "optimizer": None},
+    )
+
+
+def over_reservoir(strategy: StrategyRecipe, **defaults: Any) -> Recipe:
+    """The recipe that trains a readout of the reservoir by `strategy`."""
+
+    def build(settings: Settings, encoder: Any, readout: Any, optimizer: Any) -> Learner:
+        return perceptron_learner(settings, strategy.build(settings), encoder, readout, optimizer)
+
+    def parts(settings: Settings) -> dict[str, Any]:
+        encoder = reservoir_encoder(settings)
+        return {"encoder": encoder, "readout": perceptron_of(settings), "optimizer": None}
+
+    reads = TRAINING | RESERVOIR | keys_of(PerceptronSettings) | strategy.reads - {"stored_fanouts"}
+    return Recipe(build, reads, _training_defaults(strategy, readout_batch_size) | defaults, parts)
+
+
+def exact_over_reservoir(solver: Literal["lda", "ridge"]) -> Recipe:
+    """The recipe that reads the reservoir by exact streaming LDA or ridge regression."""
+
+    def parts(settings: Settings) -> dict[str, Any]:
+        if solver == "lda":
+            require_classes(settings, "gesn-slda")
+        return {"encoder": reservoir_encoder(settings), "readout": ExactReadout(solver)}
+
+    return Recipe(exact_learner, RESERVOIR | keys_of(ShrinkageSettings), parts=parts)
+
+
+def analytic_parts(settings: Settings) -> dict[str, Any]:
+    """Wide random features with exact streaming LDA, or ridge regression for numeric targets."""
+    encoder, readout = ANALYTIC[settings.scenario]
+    if target_of(settings).is_numeric:
+        readout = ExactReadout("ridge", readout.standardise)
+    return {"encoder": replace(encoder, width=settings.random_features), "readout": readout}
+
+
+def reservoir_encoder(settings: Settings) -> FrozenEncoder:
+    """The encoder of the `gesn` methods."""
+    reservoir = Reservoir(**settings.model_dump(include=set(keys_of(ReservoirSettings))))
+    return frozen_encoder(settings, reservoir)
+
+
+def _training_defaults(
+    strategy: StrategyRecipe, batch_size: Callable[[Settings], int]
+) -> dict[str, Any]:
+    replay = {"replay_size": batch_size} if "replay_size" in strategy.reads else {}
+    return {"softmax": "seen"} | replay | dict(strategy.defaults)
+
+
+RECIPES: dict[str, Recipe] = {
+    **{name: over_network(strategy) for name, strategy in STRATEGIES.items()},
+    "independent": replace(over_network(STRATEGIES["finetune"]), build=independent),
+    "majority": Recipe(majority, frozenset()),
+    "gesn-naive": over_reservoir(STRATEGIES["finetune"]),
+    "gesn-replay": over_reservoir(STRATEGIES["er"]),
+    # With the task's own softmax, a linear readout's old units would never move.
+    "gesn-lwf": over_reservoir(STRATEGIES["lwf"], softmax="seen"),
+    "gesn-ewc": over_reservoir(STRATEGIES["ewc"]),
+    "gesn-joint": over_reservoir(STRATEGIES["joint"]),
+    "gesn-slda": exact_over_reservoir("lda"),
+    "gesn-ridge": exact_over_reservoir("ridge"),
+    "analytic": Recipe(
+        exact_learner,
+        keys_of(RandomFeatureSettings, ShrinkageSettings),
+        {"random_features": lambda settings: ANALYTIC[settings.scenario][0].width},
+        analytic_parts,
+    ),
+}

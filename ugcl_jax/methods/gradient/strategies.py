@@ -1,0 +1,116 @@
+"""The strategies of the trained methods, with the settings that each reads."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from ugcl_jax.errors import InputError
+from ugcl_jax.graphs.units import UNITS
+from ugcl_jax.methods.gradient import terms
+from ugcl_jax.methods.gradient.gem import gem
+from ugcl_jax.methods.gradient.penalties import ewc, mas, twp
+from ugcl_jax.methods.gradient.strategy import Strategy
+from ugcl_jax.methods.memory.buffer import (
+    BUFFER_DEFAULTS,
+    BalancedBuffer,
+    GrowingBuffer,
+    keep_everything,
+)
+from ugcl_jax.methods.settings import (
+    BufferSettings,
+    DistillationSettings,
+    PenaltySettings,
+    ProjectionSettings,
+    ReplaySettings,
+    Settings,
+    StructureSettings,
+    TopologySettings,
+    keys_of,
+    with_defaults,
+)
+
+
+class StrategyRecipe(NamedTuple):
+    """`build(settings)`, the keys that it adds to those of plain training, and its defaults."""
+
+    build: Callable[[Any], Strategy]
+    reads: frozenset[str] = frozenset()
+    defaults: Mapping[str, Any] = {}
+
+
+def make_strategy(method: str, settings: Settings) -> Strategy:
+    """The strategy of a method such as "ewc", for `trained`, `trained_readout` or `chain`."""
+    if method not in STRATEGIES:
+        raise InputError(f"{method!r} has no strategy; those that have are {', '.join(STRATEGIES)}")
+    build, _, defaults = STRATEGIES[method]
+    return replace(build(with_defaults(settings, defaults)), softmax=defaults.get("softmax"))
+
+
+def replay_strategy(settings: Settings, *further: terms.Term) -> Strategy:
+    """The buffer and the replay loss of `er`, with `further` terms beside it."""
+    parts = terms.classification("replay", settings.class_balance, "stored"), *further
+    return Strategy(parts, remember=BalancedBuffer.of(settings))
+
+
+def structure_replay(settings: Settings, local: bool = False, global_: bool = False) -> Strategy:
+    """Replay from a class-balanced buffer, with local and global structure distillation."""
+    structure = []
+    if local and settings.local_nodes:
+        structure.append(terms.local_structure(settings.beta, settings.local_nodes))
+    if global_:
+        structure.append(terms.global_structure(settings.gamma))
+    if settings.distil_current:
+        structure += [t._replace(name=f"{t.name}-current", on="current") for t in structure]
+    return replay_strategy(settings, *structure)
+
+
+def er_gnn(settings: Settings) -> Strategy:
+    """ER-GNN (Zhou and Cao, 2021): replay of each class's most typical items, kept for good."""
+    return replace(replay_strategy(settings), remember=GrowingBuffer(settings))
+
+
+def distilling(settings: Settings) -> Strategy:
+    """The old classes' logits are distilled on the new items: the loss of `lwf` and `dk`."""
+    every_node = UNITS[settings.scenario].feeds_unlabelled
+    return Strategy((terms.distillation(settings.distillation, settings.temperature, every_node),))
+
+
+_REPLAY = keys_of(BufferSettings, ReplaySettings)
+_STRUCTURE = _REPLAY | keys_of(StructureSettings)
+_PENALTY, _DISTILLATION = keys_of(PenaltySettings), keys_of(DistillationSettings)
+
+STRATEGIES = {
+    "finetune": StrategyRecipe(lambda settings: Strategy()),
+    "feature-extraction": StrategyRecipe(lambda settings: Strategy(freezes=True)),
+    "joint": StrategyRecipe(lambda settings: Strategy(remember=keep_everything, retrains=True)),
+    "ewc": StrategyRecipe(ewc, _PENALTY, {"penalty": 1000.0}),
+    "mas": StrategyRecipe(mas, _PENALTY, {"penalty": 1.0}),
+    "twp": StrategyRecipe(twp, _PENALTY | keys_of(TopologySettings), {"penalty": 100.0}),
+    "gem": StrategyRecipe(
+        gem, keys_of(BufferSettings, ProjectionSettings, "replay_size"), BUFFER_DEFAULTS
+    ),
+    "lwf": StrategyRecipe(
+        distilling, _DISTILLATION, {"distillation": 1.0, "temperature": 2.0, "softmax": "task"}
+    ),
+    "dk": StrategyRecipe(
+        distilling,
+        _DISTILLATION,
+        {"temperature": 4.0, "distillation": lambda settings: settings.temperature**2},
+    ),
+    "er-gnn": StrategyRecipe(
+        er_gnn, _REPLAY - {"memory"}, {"memory_per_class": 100, "selection": "mean-feature"}
+    ),
+    "er": StrategyRecipe(replay_strategy, _REPLAY, BUFFER_DEFAULTS),
+    "er-gs": StrategyRecipe(
+        partial(structure_replay, global_=True),
+        _STRUCTURE - {"beta", "local_nodes"},
+        BUFFER_DEFAULTS,
+    ),
+    "er-ls": StrategyRecipe(
+        partial(structure_replay, local=True), _STRUCTURE - {"gamma"}, BUFFER_DEFAULTS
+    ),
+    "er-gs-ls": StrategyRecipe(
+        partial(structure_replay, local=True, global_=True), _STRUCTURE, BUFFER_DEFAULTS
+    ),
+}

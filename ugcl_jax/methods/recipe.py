@@ -1,0 +1,112 @@
+"""A recipe: how a method is built, from which settings and which parts."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ugcl_jax.errors import InputError, notify
+from ugcl_jax.graphs.units import UNITS
+from ugcl_jax.methods.contract import Learner
+from ugcl_jax.methods.settings import (
+    NetworkSettings,
+    OptimizerSettings,
+    ProblemSettings,
+    RandomFeatureSettings,
+    ReservoirSettings,
+    Settings,
+    keys_of,
+    with_defaults,
+)
+from ugcl_jax.models.checks import check_signature, described
+from ugcl_jax.validation import validated
+
+REPLACED_SETTINGS = {
+    "network": keys_of(NetworkSettings),
+    "optimizer": keys_of(OptimizerSettings),
+    "encoder": keys_of(ReservoirSettings, RandomFeatureSettings),
+}
+"""The parts that a user may bring, with the settings that each takes the place of."""
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """A method. Called with settings, it gives its learner.
+
+    Attributes:
+        build: `build(settings, **parts)` gives the learner.
+        reads: the keys that it takes into account; None if that is not known, and so may be all.
+        defaults: its own values for settings that were left at None; see `with_defaults`.
+        parts: `parts(settings)` gives its architecture, which a saved model records.
+        settings_type: `Settings`, or a subclass with the method's own.
+    """
+
+    build: Callable[..., Learner]
+    reads: frozenset[str] | None = None
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    parts: Callable[[Settings], dict[str, Any]] = lambda settings: {}
+    settings_type: type[Settings] = Settings
+
+    def __call__(self, settings: Settings, **parts: Any) -> Learner:
+        settings = self.resolved(settings)
+        return self.build(settings, **self.parts(settings) | parts)
+
+    @property
+    def own_keys(self) -> frozenset[str]:
+        return keys_of(self.settings_type) - keys_of(Settings)
+
+    def resolved(self, settings: Settings) -> Settings:
+        """`settings` with the method's own keys and defaults filled in."""
+        if not isinstance(settings, self.settings_type):
+            given = settings.model_fields_set & keys_of(self.settings_type)
+            values = {key: getattr(settings, key) for key in given}
+            settings = validated(self.settings_type, values)
+        return with_defaults(settings, self.defaults)
+
+    def keys_read(self, settings: Settings, replaced: Iterable[str] = ()) -> frozenset[str]:
+        """The keys that can change a result, given `settings` and the parts `replaced`."""
+        if self.reads is None:
+            return keys_of(self.settings_type)
+        unread = set(UNITS[settings.scenario].unread_settings)
+        unread.update(*(REPLACED_SETTINGS[part] for part in replaced))
+        if settings.selection != "coverage":
+            unread.add("coverage_distance")
+        return (self.reads - unread) | self.own_keys | keys_of(ProblemSettings)
+
+    def effective(self, settings: Settings) -> dict[str, Any]:
+        """The resolved value of each key that it reads, in JSON, but for those of the problem."""
+        keys = self.keys_read(settings) - keys_of(ProblemSettings)
+        return self.resolved(settings).model_dump(mode="json", include=set(keys))
+
+
+def recipe(
+    settings: type[Settings], *, reads: Iterable[str] | None = None
+) -> Callable[[Callable[[Any], Learner]], Recipe]:
+    """A decorator by which a method declares settings of its own.
+
+    `--set`, configs, `ugcl search`, `make_learner` and saved models then take them like any other.
+
+    Args:
+        settings: a subclass of `Settings` whose further fields have types and defaults.
+        reads: the keys of `Settings` that the method uses. If they are given, any other key that
+            is set gets a warning, and keeps no runs from pooling.
+    """
+    if not (isinstance(settings, type) and issubclass(settings, Settings)):
+        raise InputError(f"recipe takes a subclass of Settings, but got {described(settings)}")
+    if required := [key for key, about in settings.model_fields.items() if about.is_required()]:
+        raise InputError(f"the setting {required[0]} of {settings.__name__} needs a default")
+    keys = None if reads is None else keys_of(*([reads] if isinstance(reads, str) else reads))
+    if unknown := sorted((keys or frozenset()) - keys_of(settings)):
+        raise InputError(f"reads names {', '.join(unknown)}, which {settings.__name__} lacks")
+
+    def declared(build: Callable[[Any], Learner]) -> Recipe:
+        check_signature("a recipe", build, "settings")
+        return Recipe(build, keys, settings_type=settings)
+
+    return declared
+
+
+def warn_of_unread(keys: Collection[str], methods: Collection[str]) -> None:
+    """Say that `keys` were given, and that none of `methods` reads them."""
+    if keys:
+        subject = f"{', '.join(sorted(keys))} {'has' if len(keys) == 1 else 'have'}"
+        notify(f"{subject} no effect on {' or '.join(methods)} here; check the method or the key")

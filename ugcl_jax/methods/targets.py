@@ -1,0 +1,156 @@
+"""What a label is: how it is encoded, lost, decoded and scored."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from scipy.special import softmax
+
+from ugcl_jax import metrics
+from ugcl_jax.errors import InputError
+from ugcl_jax.graphs.collection import among
+from ugcl_jax.methods.settings import ProblemSettings
+
+
+class ClassMasks(NamedTuple):
+    """(C,) masks over the slots of a head. They travel beside the parameters, never among them.
+
+    Attributes:
+        old: the classes of earlier tasks, which the teacher knows.
+        known: those and the new task's.
+        own: the classes of the new task's items; `known` if it has but one, as a softmax over one
+            class has no loss to learn from.
+    """
+
+    old: np.ndarray
+    known: np.ndarray
+    own: np.ndarray
+
+
+class Target(ABC):
+    """A kind of label. Labels are (K,) text; `classes` name the model's outputs, if any do.
+
+    Attributes:
+        is_numeric: labels are to be read as numbers.
+    """
+
+    is_numeric: ClassVar[bool]
+
+    @abstractmethod
+    def grown(self, classes: tuple[str, ...], labels: np.ndarray) -> tuple[str, ...]:
+        """The classes after a task with `labels`."""
+
+    @abstractmethod
+    def encode(self, labels: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:
+        """(K,) the labels as numbers."""
+
+    @abstractmethod
+    def moment_rows(self, vectors: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows whose moments an exact readout needs, and (K,) the group of each."""
+
+    @abstractmethod
+    def decode(
+        self, scores: np.ndarray, classes: tuple[str, ...]
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """(K,) answers for (K, C) scores, and their confidence if they have one."""
+
+    @abstractmethod
+    def scorable(self, labels: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:
+        """(K,) true for the labels that the model could give."""
+
+    @abstractmethod
+    def scores(
+        self, truth: np.ndarray, answers: np.ndarray, classes: tuple[str, ...]
+    ) -> dict[str, Any]:
+        """How good the `answers` are, in JSON values."""
+
+
+class ClassTarget(Target):
+    """One class an item, among classes that arrive task by task."""
+
+    is_numeric = False
+
+    def grown(self, classes: tuple[str, ...], labels: np.ndarray) -> tuple[str, ...]:
+        """The known classes, then the new ones in sorted order."""
+        names = set(labels.tolist())
+        if not names or "" in names:
+            raise InputError("a task needs at least one item, and a label on each")
+        return classes + tuple(sorted(names.difference(classes)))
+
+    def encode(self, labels: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:
+        numbers = {name: number for number, name in enumerate(classes)}
+        return np.array([numbers[label] for label in labels.tolist()], np.int32)
+
+    def masks(self, capacity: int, old: int, known: int, codes: np.ndarray) -> ClassMasks:
+        """For a head with `old` classes before a task of these `codes`, and `known` after it."""
+        slots = np.arange(capacity)
+        own = np.isin(slots, codes)
+        return ClassMasks(slots < old, slots < known, own if own.sum() > 1 else slots < known)
+
+    def moment_rows(self, vectors: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return vectors, codes
+
+    def decode(
+        self, scores: np.ndarray, classes: tuple[str, ...]
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        labels = np.array(classes, object)[scores.argmax(axis=1)]
+        return labels, softmax(scores.astype(np.float64), axis=1).max(axis=1)
+
+    def scorable(self, labels: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:
+        return among(labels, classes)
+
+    def scores(
+        self, truth: np.ndarray, answers: np.ndarray, classes: tuple[str, ...]
+    ) -> dict[str, Any]:
+        return metrics.class_scores(truth, answers, classes)
+
+
+class NumberTarget(Target):
+    """One number an item."""
+
+    is_numeric = True
+
+    def grown(self, classes: tuple[str, ...], labels: np.ndarray) -> tuple[str, ...]:
+        return ()
+
+    def encode(self, labels: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:
+        try:
+            numbers = labels.astype(np.float64)
+        except ValueError as error:
+            raise InputError(f"regression needs a number as each label: {error}") from None
+        if not len(numbers) or not np.isfinite(numbers).all():
+            raise InputError(
+                "regression needs at least one item, and a finite number as each label"
+            )
+        return numbers
+
+    def moment_rows(self, vectors: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The number is a last column, and all rows are one group."""
+        return np.c_[vectors, codes], np.zeros(len(codes), np.int32)
+
+    def decode(
+        self, scores: np.ndarray, classes: tuple[str, ...]
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        return scores[:, 0].astype(np.float64), None
+
+    def scorable(self, labels: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:
+        return labels != ""
+
+    def scores(
+        self, truth: np.ndarray, answers: np.ndarray, classes: tuple[str, ...]
+    ) -> dict[str, Any]:
+        return metrics.number_scores(truth.astype(np.float64), answers)
+
+
+CLASSES, NUMBER = ClassTarget(), NumberTarget()
+
+
+def target_of(settings: ProblemSettings) -> Target:
+    """What the labels are under `settings`."""
+    return NUMBER if settings.regression else CLASSES
+
+
+def require_classes(settings: ProblemSettings, method: str) -> None:
+    """Refuse any other target for `method`."""
+    if target_of(settings) is not CLASSES:
+        raise InputError(f"{method} learns classes only; for regression use analytic or gesn-ridge")

@@ -1,0 +1,94 @@
+"""What the trained methods ask of a network."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Self
+
+import jax
+
+from ugcl_jax.graphs.padded import GraphsTuple, Plan
+from ugcl_jax.models.params import Params, dense
+from ugcl_jax.models.readouts.head import POOLING, Outputs, graph_embeddings, known_classes
+
+
+class Classifier(ABC):
+    """Node states with pooling and a head. Its parameters are a `body` and a `head`.
+
+    It is hashable, as compiled steps are looked up by it.
+
+    Attributes:
+        classifies_graphs: the items are graphs, not nodes. For nodes, no task loss reaches the
+            pooling layers, so they could absorb the global structure loss: they stay as drawn.
+    """
+
+    classifies_graphs: bool
+
+    @property
+    @abstractmethod
+    def hops(self) -> int:
+        """How far a node's state depends on its neighbours."""
+
+    @property
+    def reads_edge_features(self) -> bool:
+        return False
+
+    @property
+    def standardises(self) -> bool:
+        """Whether its continuous input columns are standardised."""
+        return True
+
+    @property
+    def is_layerwise(self) -> bool:
+        """Whether it follows a plan's blocks, and takes all degrees from edge weights."""
+        return False
+
+    @abstractmethod
+    def init(self, key: jax.Array, features: Any) -> Params:
+        """Parameters for so many input columns, or for an example graph, and for no class yet."""
+
+    @abstractmethod
+    def apply(
+        self,
+        params: Params,
+        graph: GraphsTuple,
+        items: jax.Array | None = None,
+        plan: Plan | None = None,
+    ) -> Outputs:
+        """Outputs for (K,) `items`; by default for every graph or node, padding too. Jittable."""
+
+    @abstractmethod
+    def attention(self, params: Params, graph: GraphsTuple, plan: Plan | None = None) -> jax.Array:
+        """(E, heads) how much each edge's receiver heeds its sender. Jittable."""
+
+    def training(self, key: jax.Array) -> Self:
+        """Itself as it is within a training step, where `key` drives any dropout."""
+        return self
+
+    def trains(self, params: Params) -> Params:
+        """True for each parameter that training may change."""
+        return jax.tree.map_with_path(lambda path, _: path[1].key not in self._fixed, params)
+
+    def decays(self, params: Params) -> Params:
+        """True for each parameter that weight decay applies to: the matrices that train."""
+        return jax.tree.map(lambda on, value: on and value.ndim > 1, self.trains(params), params)
+
+    @property
+    def _fixed(self) -> tuple[str, ...]:
+        return ("known",) if self.classifies_graphs else ("known", *POOLING)
+
+    def _outputs(
+        self,
+        params: Params,
+        graph: GraphsTuple,
+        nodes: jax.Array,
+        items: jax.Array | None,
+        plan: Plan | None,
+    ) -> Outputs:
+        """The pooling and the head on (N, H) last states."""
+        pooled = None
+        if plan is None or not plan.blocks:
+            layers = {name: params["body"][name] for name in POOLING}
+            layers = layers if self.classifies_graphs else jax.lax.stop_gradient(layers)
+            pooled = graph_embeddings(layers, graph, nodes, plan)
+        states: Any = pooled if self.classifies_graphs else nodes
+        logits = dense(params["head"], states if items is None else states[items])
+        return Outputs(nodes, pooled, logits, known_classes(params))

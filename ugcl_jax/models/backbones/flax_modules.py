@@ -1,0 +1,110 @@
+"""Backbones from flax modules, of linen or of NNX."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from ugcl_jax.errors import InputError
+from ugcl_jax.graphs.batching import example_graph
+from ugcl_jax.graphs.padded import GraphsTuple
+from ugcl_jax.models.backbones.custom import Backbone
+from ugcl_jax.models.checks import check_signature, described
+
+TRAINING_FLAGS = {"train": True, "training": True, "is_training": True, "deterministic": False}
+"""Arguments of a module's `__call__` that are set for it, with their values in training."""
+
+NO_STATISTICS = (
+    "batch statistics would count padding and drift from task to task, so use LayerNorm in place "
+    "of BatchNorm"
+)
+
+
+def from_flax(module: Any, hops: int, *, standardise: bool = True) -> Backbone:
+    """A backbone from a module that maps a padded GraphsTuple to (N, H) node states.
+
+    It may also return a GraphsTuple that has them as its nodes. Dropout acts in training steps
+    only: an argument `train`, `training`, `is_training` or `deterministic` is set, and so is an
+    NNX module's mode.
+
+    Args:
+        module: a linen module; an NNX module, whose weights every seed then starts from; or a
+            function `(graph, rngs)` that builds an NNX module for graphs like that example.
+        hops: its rounds of message passing.
+        standardise: as in `Backbone`.
+    """
+    if isinstance(module, nn.Module):
+        init, apply = partial(_linen_init, module), partial(_linen_apply, module)
+    else:
+        build = _nnx_builder(module)
+        init, apply = partial(_nnx_init, build), partial(_nnx_apply, build)
+    return Backbone(init, apply, hops, train_apply=apply, standardise=standardise)
+
+
+def _linen_init(module: nn.Module, key: jax.Array, graph: GraphsTuple) -> Any:
+    variables = jax.jit(partial(module.init, **_flags(module, False)))(key, example_graph(graph))
+    if others := sorted(variables.keys() - {"params"}):
+        hint = NO_STATISTICS if "batch_stats" in others else "make them parameters or constants"
+        raise InputError(f"the module should have only params, but has {', '.join(others)}; {hint}")
+    return variables.get("params", {})
+
+
+def _linen_apply(module: nn.Module, params: Any, graph: GraphsTuple, key: Any = None) -> Any:
+    # Linen serves any stream that is not given, such as "dropout", from this one.
+    rngs = {} if key is None else {"params": key}
+    flags = _flags(module, key is not None)
+    return _nodes(module.apply({"params": params}, graph, rngs=rngs, **flags))
+
+
+def _nnx_builder(module: Any) -> Callable[[GraphsTuple, Any], Any]:
+    from flax import nnx  # Slow to import, and only its users need it.
+
+    if isinstance(module, nnx.Module):
+        # A copy, so that what the user does to the module later changes no learner.
+        parts = nnx.split(nnx.clone(module))
+        return lambda graph, rngs: nnx.merge(*parts, copy=True)
+    if isinstance(module, type) and issubclass(module, nn.Module):
+        raise InputError(
+            f"from_flax takes a module and not its class; write {module.__name__}(...)"
+        )
+    check_signature("what from_flax takes, if it is no flax module,", module, "graph, rngs")
+    return module
+
+
+def _nnx_init(build: Callable[[GraphsTuple, Any], Any], key: jax.Array, graph: GraphsTuple) -> Any:
+    from flax import nnx
+
+    module = build(example_graph(graph), nnx.Rngs(key))
+    if not isinstance(module, nnx.Module):
+        raise InputError(f"the function should build an NNX module, but gave {described(module)}")
+    if jax.tree.leaves(nnx.state(module, nnx.BatchStat)):
+        raise InputError(f"the module should have no BatchStat; {NO_STATISTICS}")
+    return nnx.to_pure_dict(nnx.state(module, nnx.Param))
+
+
+def _nnx_apply(
+    build: Callable[[GraphsTuple, Any], Any], params: Any, graph: GraphsTuple, key: Any = None
+) -> Any:
+    from flax import nnx
+
+    module = build(graph, nnx.Rngs(0))
+    nnx.update(module, params)
+    if key is None:
+        module.eval()
+    else:
+        module.train()
+        streams = (node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.RngStream))
+        nnx.reseed(module, policy="match_shape", **{stream.key.tag: key for stream in streams})
+    return _nodes(module(graph, **_flags(module, key is not None)))
+
+
+def _flags(module: Any, trains: bool) -> dict[str, Any]:
+    taken = inspect.signature(module.__call__).parameters
+    return {name: value == trains for name, value in TRAINING_FLAGS.items() if name in taken}
+
+
+def _nodes(result: Any) -> Any:
+    return result.nodes if isinstance(result, GraphsTuple) else result

@@ -1,0 +1,56 @@
+"""Random parameters that depend on a key alone, and are the same on every backend."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+Params: TypeAlias = dict[str, Any]
+
+
+def drawn(key: jax.Array, draw: Callable[[np.random.Generator], Params]) -> Params:
+    """What `draw` makes with a NumPy generator that `key` seeds. Works under `jit` and `vmap`.
+
+    The host draws, because compiling a sampler for each matrix takes longer than training a small
+    task, and because TPUs have no eigenvalue routine. A traced key reaches it by a pure callback.
+    """
+
+    def on_host(bits: Any) -> Params:
+        return draw(np.random.default_rng(np.asarray(bits)))
+
+    bits = jax.random.key_data(key)
+    if not isinstance(bits, jax.core.Tracer):
+        return on_host(bits)
+    return jax.pure_callback(on_host, on_host(0), bits, vmap_method="sequential")
+
+
+def host_generator(key: jax.Array) -> np.random.Generator:
+    """The generator of `drawn`, for code that only runs on the host."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+
+def glorot(key: jax.Array, shapes: Params) -> Params:
+    """A tree like `shapes`: Glorot-uniform in the last two axes, else 1 for a "scale" and 0."""
+
+    def leaf(rng: np.random.Generator, path: tuple[Any, ...], shape: tuple[int, ...]) -> np.ndarray:
+        if len(shape) < 2:
+            return np.full(shape, path[-1].key == "scale", np.float32)
+        limit = np.sqrt(6 / sum(shape[-2:]))
+        return rng.uniform(-limit, limit, shape).astype(np.float32)
+
+    def draw(rng: np.random.Generator) -> Params:
+        return jax.tree.map_with_path(lambda path, like: leaf(rng, path, like.shape), shapes)
+
+    return drawn(key, draw)
+
+
+def dense_shapes(inputs: int, outputs: int) -> Params:
+    """The shapes of a linear layer, for `glorot`."""
+    shapes = {"kernel": (inputs, outputs), "bias": (outputs,)}
+    return {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
+
+
+def dense(layer: Params, inputs: Any) -> Any:
+    """A linear layer."""
+    return inputs @ layer["kernel"] + layer["bias"]

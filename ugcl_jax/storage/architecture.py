@@ -1,0 +1,49 @@
+"""A learner's parts in JSON, with every constant, so that no later default can change them."""
+
+from dataclasses import asdict
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from ugcl_jax.methods.closed_form.solving import ExactReadout
+from ugcl_jax.models.backbones.network import Network
+from ugcl_jax.models.backbones.perceptron import Perceptron
+from ugcl_jax.models.encoders.random_features import (
+    DiffusionFeatures,
+    GraphFeatures,
+    NeighbourFeatures,
+)
+from ugcl_jax.models.encoders.reservoir_encoder import ReservoirEncoder
+
+PART_TYPES: dict[str, type] = {
+    "network": Network,
+    "perceptron": Perceptron,
+    "reservoir": ReservoirEncoder,
+    "graph-features": GraphFeatures,
+    "diffusion-features": DiffusionFeatures,
+    "neighbour-features": NeighbourFeatures,
+    "exact-readout": ExactReadout,
+}
+"""A name stands for one set of equations for good. Other equations get another name."""
+
+
+def architecture_of(parts: dict[str, Any]) -> dict[str, Any]:
+    """For each role that has a part, such as "encoder", its `type` and its fields."""
+    names = {kind: name for name, kind in PART_TYPES.items()}
+    given = {role: part for role, part in parts.items() if part is not None}
+    return {role: {"type": names[type(part)]} | asdict(part) for role, part in given.items()}
+
+
+def parts_of(architecture: dict[str, Any]) -> dict[str, Any]:
+    """The inverse of `architecture_of`.
+
+    Raises:
+        ValueError: a field is wrong, or missing, so that a default would decide it.
+    """
+    parts: dict[str, Any] = {
+        role: TypeAdapter(PART_TYPES[fields["type"]]).validate_python(fields)
+        for role, fields in architecture.items()
+    }
+    if architecture_of(parts) != architecture:
+        raise ValueError("the architecture is incomplete")
+    return parts
