@@ -187,3 +187,6 @@ def assert_result_or_error(source, read=load):
     assert dense(dataset).shape[0] == graphs.node_count
     assert np.isfinite(dense(dataset)).all()
     graphs.adjacency.check_format()
+    if graphs.edge_features is not None:
+        assert len(graphs.edge_features) == graphs.adjacency.nnz
+        assert np.isfinite(graphs.edge_features).all()

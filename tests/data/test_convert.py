@@ -12,7 +12,7 @@ from scipy import sparse
 
 from ugcl_jax.data.formats.convert import from_arrays, from_graphs_tuples, from_networkx, from_pyg
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.errors import InputError, UgclWarning
+from ugcl_jax.errors import InputError
 
 EDGES = np.array([[0, 1], [1, 2]])
 FEATURES = np.array([[1, 0], [2, 0], [3, 5]], np.float32)
@@ -100,8 +100,6 @@ def test_weights_globals_and_masks():
     dataset = from_graphs_tuples([graphs_tuple(5, weights), graphs_tuple(6, {"weight": weights})])
     assert dataset.labels.tolist() == ["5", "6"]
     assert dataset.graphs.adjacency.data.tolist() == [2, 2, 3, 3] * 2
-    with pytest.warns(UgclWarning, match="edge features are not used"):
-        from_graphs_tuples(graphs_tuple(5, np.ones((2, 4))))
     masks = {"train_mask": np.array([1, 0, 0], bool), "val_mask": np.array([0, 0, 1], bool)}
     assert from_pyg(pyg([0, 1, 0], **masks)).split.tolist() == ["train", "", "valid"]
 
@@ -166,6 +164,6 @@ SOUND = {"edges": EDGES, "features": FEATURES, "labels": [0, 1, 0], "sizes": Non
 
 
 @quick_fuzz
-@given(st.dictionaries(st.sampled_from([*SOUND, "split"]), nested, max_size=3))
+@given(st.dictionaries(st.sampled_from([*SOUND, "split", "edge_features"]), nested, max_size=3))
 def test_fuzz(change):
     assert_result_or_error({**SOUND, **change}, lambda arguments: from_arrays(**arguments))

@@ -60,7 +60,8 @@ def test_nodes_need_not_be_listed_graph_by_graph(read):
 def test_edgeless_graphs_and_many_edge_labels(read):
     assert not pairs(read({**BARE, "T_A.txt": ""}))
     many = {"T_A.txt": "1,2\n" * 9, "T_edge_labels.txt": "\n".join("123456789")}
-    assert read({**TU, **many}).graphs.edge_kinds is None
+    with pytest.warns(UgclWarning, match="edge labels are left out, since they take over 8 values"):
+        assert read({**TU, **many}).graphs.edge_kinds is None
 
 
 def test_a_featuriser_fixes_the_columns(read):
@@ -110,6 +111,6 @@ def test_limits(read, limit):
 
 
 @quick_fuzz
-@given(members=one_member_damaged(TU))
+@given(members=one_member_damaged({**TU, "T_edge_attributes.txt": "0.5, 2\n" * 6}))
 def test_fuzz(tmp_path, members):
     assert_result_or_error(write(tmp_path / "T.zip", members))

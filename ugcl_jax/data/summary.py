@@ -23,6 +23,7 @@ def summarise(dataset: Dataset) -> dict[str, Any]:
         "edges": int(linked.nnz - linked.diagonal().sum()) // 2,
         "features": graphs.width,
         "feature_source": dataset.feature_note,
+        "edge_features": 0 if graphs.edge_features is None else graphs.edge_features.shape[1],
         "classes": {name: counts[name] for name in natural_order(counts.keys() - {""})},
         "unlabelled": counts[""],
         "unreadable": len(dataset.unreadable),

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from rdkit import Chem
 
+from ugcl_jax.data.features.edges import one_hot_kinds
 from ugcl_jax.graphs.collection import GraphSet
 
 ELEMENTS = (
@@ -33,7 +34,8 @@ _PROPERTIES = (
 def molecule_graphs(molecules: Sequence[Any]) -> GraphSet:
     """A graph per RDKit molecule, with (N, 74) features and bond orders as edge kinds.
 
-    A value outside a property's one-hot values gives all zeros.
+    A value outside a property's one-hot values gives all zeros. The (E, 5) edge features are the
+    one-hot kinds: single, aromatic, double, triple and higher.
     """
     atoms: list[Any] = []
     sizes, bonds = [], [np.zeros((3, 0))]
@@ -51,10 +53,12 @@ def molecule_graphs(molecules: Sequence[Any]) -> GraphSet:
         values = np.fromiter(map(read, atoms), np.int16, len(atoms))[:, None]
         blocks.append(values if one_hot is None else values == np.array(one_hot))
     senders, receivers, orders = np.concatenate(bonds, axis=1)
+    kinds = np.searchsorted(BOND_ORDERS, orders) + 1
     return GraphSet.from_edges(
         np.hstack(blocks, dtype=np.float32),
         senders.astype(np.int64),
         receivers.astype(np.int64),
         sizes,
-        kinds=np.searchsorted(BOND_ORDERS, orders) + 1,
+        kinds=kinds,
+        edge_features=one_hot_kinds(kinds, len(BOND_ORDERS) + 1),
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-LEFT, RIGHT, ABOVE, BELOW = 1, 2, 3, 4
+SIDES = LEFT, RIGHT, ABOVE, BELOW = 1, 2, 3, 4
 # The longest gap that a link may span, as a share of the hull's width and of its height.
 # A price is often a whole page's width from its name, but far lines are unrelated.
 REACH = (1.0, 0.5)

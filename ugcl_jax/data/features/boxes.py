@@ -8,7 +8,8 @@ from scipy import sparse
 
 from ugcl_jax.data.checks import check_kind
 from ugcl_jax.data.dataset import Dataset, Unreadable
-from ugcl_jax.data.features.box_links import links_of, nearest_neighbours
+from ugcl_jax.data.features.box_links import SIDES, links_of, nearest_neighbours
+from ugcl_jax.data.features.edges import one_hot_kinds
 from ugcl_jax.data.features.layout_features import layout_features, relative_to_hull
 from ugcl_jax.data.features.text_features import amount_in, text_features
 from ugcl_jax.errors import InputError
@@ -172,5 +173,6 @@ def _graphs(
         links.receivers,
         np.bincount(documents),
         kinds=links.kinds,
+        edge_features=one_hot_kinds(links.kinds, len(SIDES)),
         directed=True,
     )

@@ -9,6 +9,7 @@ from scipy import sparse
 
 from ugcl_jax.data.checks import check_kind
 from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.features.edges import check_edge_limits, left_out_if_faulty, one_hot_kinds
 from ugcl_jax.data.features.featureless import KINDS, fallback_kind, with_fallback
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
@@ -28,7 +29,8 @@ class GraphArrays:
         senders, receivers: (E,) node numbers.
         node_labels: (N, C) integer codes, which become one-hot columns.
         attributes: (N, F) finite numbers, dense or CSR.
-        edge_labels: (E,) integer codes.
+        edge_labels: (E,) integer codes, which become edge kinds and one-hot edge features.
+        edge_attributes: (E, D) finite numbers, which follow them.
         weights: (E,) finite numbers.
     """
 
@@ -38,6 +40,7 @@ class GraphArrays:
     node_labels: np.ndarray | None = None
     attributes: Features | None = None
     edge_labels: np.ndarray | None = None
+    edge_attributes: np.ndarray | None = None
     weights: np.ndarray | None = None
 
 
@@ -47,6 +50,12 @@ def as_text(values: np.ndarray) -> np.ndarray:
         return np.array([_spelt(value) for value in values], object)
     distinct, position = np.unique(values, return_inverse=True)
     return np.array([_spelt(value) for value in distinct], object)[position]
+
+
+def edge_vocabulary(codes: np.ndarray | None) -> list[int]:
+    """The distinct edge labels in order, or none if there are over `MAX_EDGE_KINDS`."""
+    distinct = [] if codes is None else np.unique(codes).tolist()
+    return distinct if len(distinct) <= MAX_EDGE_KINDS else []
 
 
 def arrays_dataset(
@@ -72,13 +81,16 @@ def arrays_dataset(
         _check_match(name, scenario, arrays, featuriser)
     ids = np.array([str(number) for number in range(count)], object) if ids is None else ids
     features, note = _features(name, node_count, arrays, featuriser, options)
+    vocabulary = featuriser["edge_labels"]
+    kinds = _edge_kinds(name, arrays, vocabulary)
     graphs = GraphSet.from_edges(
         features,
         arrays.senders,
         arrays.receivers,
         arrays.sizes,
         weights=arrays.weights,
-        kinds=_edge_kinds(name, arrays, featuriser["edge_labels"]),
+        kinds=kinds,
+        edge_features=_edge_features(name, kinds, len(vocabulary), arrays.edge_attributes, options),
         directed=featuriser["directed"],
     )
     if featuriser["fallback"]:
@@ -119,14 +131,13 @@ def _choose_featuriser(
     if arrays.attributes is not None and wanted in ("auto", "attributes"):
         width = int(arrays.attributes.shape[1])
     needs_fallback = wanted in KINDS or not (any(vocabularies) or width)
-    edge_labels = [] if arrays.edge_labels is None else np.unique(arrays.edge_labels).tolist()
     return {
         "kind": KIND,
         "scenario": scenario,
         "node_labels": vocabularies,
         "attributes": width,
         "fallback": fallback_kind(wanted, scenario, name) if needs_fallback else None,
-        "edge_labels": edge_labels if len(edge_labels) <= MAX_EDGE_KINDS else [],
+        "edge_labels": edge_vocabulary(arrays.edge_labels),
         "directed": options.directed,
     }
 
@@ -184,9 +195,34 @@ def _features(
 
 def _edge_kinds(name: str, arrays: GraphArrays, vocabulary: list[int]) -> np.ndarray | None:
     if not vocabulary:
+        if arrays.edge_labels is not None and len(arrays.edge_labels):
+            cause = f"they take over {MAX_EDGE_KINDS} values"
+            if edge_vocabulary(arrays.edge_labels):
+                cause = "the model has no columns for them"
+            notify(f"{name}: the edge labels are left out, since {cause}")
         return None
     codes = np.empty(0, np.int32) if arrays.edge_labels is None else arrays.edge_labels
     return _positions(codes, vocabulary, "edge", name) + 1
+
+
+def _edge_features(
+    name: str,
+    kinds: np.ndarray | None,
+    kind_count: int,
+    attributes: np.ndarray | None,
+    options: ReadOptions,
+) -> np.ndarray | None:
+    """(E, D) one-hot kinds, then attributes; None without either."""
+    blocks = [] if attributes is None or not attributes.shape[1] else [attributes]
+    if kinds is None and not blocks:
+        return None
+    with left_out_if_faulty():
+        count = len(blocks[0] if kinds is None else kinds)
+        check_edge_limits(count, kind_count + sum(b.shape[1] for b in blocks), name, options)
+        return (
+            blocks[0] if kinds is None else np.hstack([one_hot_kinds(kinds, kind_count), *blocks])
+        )
+    return None
 
 
 def _positions(codes: np.ndarray, vocabulary: list[int], unit: str, name: str) -> np.ndarray:

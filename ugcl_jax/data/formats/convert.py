@@ -8,10 +8,11 @@ Every converter takes these keywords:
     featuriser: a saved model's, to make the same columns. Labels may then be absent.
     name: for messages.
 
-A label that is None, NaN or empty means unlabelled.
+A label that is None, NaN or empty means unlabelled. Edge features that a keyword asks for must be
+sound; those that come with an object are left out, with a warning, if they are not.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +23,7 @@ from ugcl_jax.data.checks import check_length
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.formats.parts import Part, as_array, as_column, as_numbers, parts_dataset
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.errors import InputError, notify
+from ugcl_jax.errors import InputError, listing, notify
 from ugcl_jax.graphs.collection import Scenario
 
 _PYG_MASKS = {"train_mask": "train", "val_mask": "valid", "test_mask": "test"}
@@ -35,6 +36,7 @@ def from_arrays(
     *,
     sizes: Any = None,
     weights: Any = None,
+    edge_features: Any = None,
     split: Any = None,
     scenario: Scenario | None = None,
     options: ReadOptions | None = None,
@@ -50,6 +52,7 @@ def from_arrays(
         labels: one per graph or one per node.
         sizes: (G,) nodes in each graph, in order; by default there is one graph.
         weights: (E,), where `edges` is a list of pairs.
+        edge_features: (E, D) or (E,), where `edges` is a list of pairs.
         split: "train", "valid", "test" or empty, for each item.
     """
     labels = None if labels is None else as_column(labels, f"{name}: labels")
@@ -57,14 +60,21 @@ def from_arrays(
     if sparse.issparse(edges):
         if edges.shape != (edges.shape[0],) * 2 or weights is not None:
             raise InputError(f"{name}: a sparse adjacency must be square and hold its own weights")
+        if edge_features is not None:
+            raise InputError(
+                f"{name}: edge_features has a row per edge, but a sparse adjacency gives its edges "
+                "no order; give edges as (E, 2) rows of sender and receiver"
+            )
         sizes = edges.shape[0] if sizes is None else sizes
         entries = sparse.coo_array(edges)
         is_edge = entries.data != 0
         edges, weights = np.column_stack(entries.coords)[is_edge], entries.data[is_edge]
     elif sizes is None and features is None and labels is not None and len(labels) > 1:
         sizes = len(labels)  # the last nodes may have no edge
-    part = Part(name, sizes, edges, features, weights)
-    return parts_dataset(name, [part], labels, scenario, options, featuriser, split=split)
+    parts = [Part(name, sizes, edges, features, weights, edge_features)]
+    return parts_dataset(
+        name, parts, labels, scenario, options, featuriser, split=split, needs_edge_features=True
+    )
 
 
 def from_graphs_tuples(
@@ -78,21 +88,23 @@ def from_graphs_tuples(
 ) -> Dataset:
     """A dataset from an unpadded jraph `GraphsTuple`, a batch, or a list of either.
 
-    `nodes` are the features, and `edges` (or `edges["weight"]`) the weights if there is one number
-    per edge. `labels` has an entry per graph or per node; by default it is the `globals`.
+    `nodes` are the features. `edges` are weights if there is one number per edge, and otherwise
+    (E, D) edge features; a dict holds them as "weight" and "features". `labels` has an entry per
+    graph or per node; by default it is the `globals`.
     """
     listed = _listed(graphs, "n_node", "a GraphsTuple", name)
-    parts, drops_edge_features = [], False
+    parts, unread = [], set[str]()
     for where, graph in listed:
         ends = [] if graph.senders is None else [graph.senders, graph.receivers]
         edges = as_numbers(ends, f"{where}: senders and receivers").T
-        weights = graph.edges.get("weight") if isinstance(graph.edges, Mapping) else graph.edges
-        if getattr(weights, "size", None) != len(edges):
-            drops_edge_features |= graph.edges is not None and len(edges) > 0
-            weights = None
-        parts.append(Part(where, graph.n_node, edges, graph.nodes, weights))
-    if drops_edge_features:
-        notify(f"{name}: edge features are not used, unless they are one weight per edge")
+        weights, edge_features, others = _edge_fields(graph.edges, len(edges))
+        unread.update(others if len(edges) else ())
+        parts.append(Part(where, graph.n_node, edges, graph.nodes, weights, edge_features))
+    if unread:
+        notify(
+            f"{name}: the edges' {listing(sorted(unread))} left out; only 'weight', with one "
+            "number per edge, and 'features' are read"
+        )
     if labels is not None:
         labels = as_column(labels, f"{name}: labels")
     else:
@@ -106,6 +118,7 @@ def from_networkx(
     label: str = "label",
     features: str | Sequence[str] = (),
     weight: str | None = "weight",
+    edge_features: str | Sequence[str] = (),
     scenario: Scenario | None = None,
     options: ReadOptions | None = None,
     featuriser: Mapping[str, Any] | None = None,
@@ -117,11 +130,14 @@ def from_networkx(
         label: the attribute, of the graphs or else of the nodes, that holds the label.
         features: node attributes, each a number or a vector. A `featuriser` remembers them.
         weight: the edge attribute that holds a weight, which is 1 where absent.
+        edge_features: edge attributes, each a number or a vector. A `featuriser` does not
+            remember them, so name them every time.
     """
     listed = _listed(graphs, "is_directed", "a NetworkX graph", name)
     saved = featuriser or {}
-    columns = saved.get("names") or ([features] if isinstance(features, str) else list(features))
-    parts = [_networkx_part(where, graph, columns, weight) for where, graph in listed]
+    columns = saved.get("names") or _names(features)
+    edge_columns = _names(edge_features)
+    parts = [_networkx_part(where, graph, columns, weight, edge_columns) for where, graph in listed]
     scenario = scenario or saved.get("scenario")
     if scenario is None and any(label in graph.graph for _, graph in listed):
         scenario = "graphs"
@@ -132,7 +148,9 @@ def from_networkx(
     if featuriser is None and len(labels) and not any(labels):
         raise InputError(f"{name} has no attribute {label!r}; name the labels' with label=")
     ids = np.array([str(node) for node, _ in nodes], object)
-    dataset = parts_dataset(name, parts, labels, scenario, options, featuriser, ids=ids)
+    dataset = parts_dataset(
+        name, parts, labels, scenario, options, featuriser, ids=ids, needs_edge_features=True
+    )
     return replace(dataset, featuriser=featuriser or {**dataset.featuriser, "names": columns})
 
 
@@ -147,7 +165,7 @@ def from_pyg(
     """A dataset from a PyG `Data`, a `Batch`, or a list or dataset of them.
 
     It uses `x`, `edge_index`, `edge_weight` and `y`, and `train_mask`, `val_mask` and `test_mask`
-    as the split.
+    as the split. `edge_attr`, (E, D) or (E,), gives edge features and never weights.
     """
     listed = _listed(data, "edge_index", "a PyG Data object", name)
     parts = []
@@ -157,7 +175,8 @@ def from_pyg(
         edges = [] if graph.edge_index is None else graph.edge_index
         edges = as_numbers(edges, f"{where}: edge_index").T
         features, weights = getattr(graph, "x", None), getattr(graph, "edge_weight", None)
-        parts.append(Part(where, sizes, edges, features, weights))
+        edge_features = getattr(graph, "edge_attr", None)
+        parts.append(Part(where, sizes, edges, features, weights, edge_features))
     labels = _joined_columns([(f"{where}: y", getattr(g, "y", None)) for where, g in listed])
     split = _joined_columns([(f"{where}: masks", _pyg_split(where, g)) for where, g in listed])
     return parts_dataset(name, parts, labels, scenario, options, featuriser, split=split)
@@ -189,24 +208,52 @@ def _joined_columns(columns: list[tuple[str, Any]]) -> np.ndarray | None:
     return np.concatenate([as_column(column, where) for where, column in columns])
 
 
-def _networkx_part(where: str, graph: Any, columns: list[str], weight: str | None) -> Part:
+def _edge_fields(edges: Any, count: int) -> tuple[Any, Any, list[str]]:
+    """The weights and the features in a GraphsTuple's `edges`, and the keys that are neither."""
+    if not isinstance(edges, Mapping):
+        # Without edges, only the shape tells (0, D) features from weights.
+        is_weight = getattr(edges, "size", None) == count and (count or edges.shape[1:] <= (1,))
+        return (edges, None, []) if is_weight else (None, edges, [])
+    fields = {key: value for key, value in edges.items() if value is not None}
+    is_weight = getattr(fields.get("weight"), "size", None) == count
+    weights, features = fields.pop("weight") if is_weight else None, fields.pop("features", None)
+    if features is not None:
+        fields.pop("kind", None)  # The features that `to_graphs_tuple` gives hold it, one-hot.
+    return weights, features, [str(key) for key in fields]
+
+
+def _names(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _networkx_part(
+    where: str, graph: Any, columns: list[str], weight: str | None, edge_columns: list[str]
+) -> Part:
     number = {node: position for position, node in enumerate(graph.nodes)}
     links = list(graph.edges(data=True))
     if not graph.is_directed():
         links += [(v, u, data) for u, v, data in links]
-    blocks = []
-    for column in columns:
-        values = dict(graph.nodes(data=column))
-        if lacking := [node for node, value in values.items() if value is None]:
-            raise InputError(f"{where}: node {lacking[0]!r} has no {column!r}; give it a value")
-        blocks.append(as_numbers(list(values.values()), f"{where}: attribute {column!r}"))
     return Part(
         where,
         len(number),
         [(number[u], number[v]) for u, v, _ in links],
-        np.column_stack(blocks) if blocks else None,
+        _attributes(where, "node", graph.nodes(data=True), columns),
         [data.get(weight, 1) for _, _, data in links],
+        _attributes(where, "edge", [((u, v), data) for u, v, data in links], edge_columns),
     )
+
+
+def _attributes(
+    where: str, unit: str, holders: Collection[tuple[Any, Mapping[str, Any]]], columns: list[str]
+) -> np.ndarray | None:
+    """The attributes `columns` side by side, with a row for each (node or edge, its attributes)."""
+    blocks = []
+    for column in columns:
+        if lacking := [key for key, data in holders if data.get(column) is None]:
+            raise InputError(f"{where}: {unit} {lacking[0]!r} has no {column!r}; give it a value")
+        values = [data[column] for _, data in holders]
+        blocks.append(as_numbers(values, f"{where}: attribute {column!r}"))
+    return np.column_stack(blocks) if blocks else None
 
 
 def _pyg_split(where: str, graph: Any) -> np.ndarray | None:

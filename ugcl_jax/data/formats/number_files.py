@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ugcl_jax.data.checks import check_length
+from ugcl_jax.data.features.edges import left_out_if_faulty
 from ugcl_jax.data.files import Files
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.errors import InputError
@@ -59,6 +60,17 @@ def read_optional(
     values = read_numbers(files, name, dtype)
     check_length(values, rows, unit, files.where(name))
     return values
+
+
+def read_edge_attributes(files: Files, file: str, edge_count: int) -> np.ndarray | None:
+    """(E, D) float32, or None if the file is absent, has no row or, with a warning, is faulty.
+
+    Read it last, so that it cannot use up the `max_bytes` that the other files need.
+    """
+    with left_out_if_faulty():
+        values = read_optional(files, file, np.float32, edge_count, "edge")
+        return values if edge_count else None
+    return None
 
 
 def _whole_lines(chunks: Iterator[bytes], where: str, keep_blank_end: bool) -> Iterator[bytes]:

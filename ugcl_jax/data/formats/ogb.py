@@ -8,9 +8,10 @@ import numpy as np
 from ugcl_jax.data.checks import check_length, check_range
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.files import Files
-from ugcl_jax.data.formats.arrays import GraphArrays, arrays_dataset
-from ugcl_jax.data.formats.number_files import read_numbers, read_optional
+from ugcl_jax.data.formats.arrays import GraphArrays, arrays_dataset, edge_vocabulary
+from ugcl_jax.data.formats.number_files import read_edge_attributes, read_numbers, read_optional
 from ugcl_jax.data.limits import check_limit
+from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.errors import InputError, notify
 from ugcl_jax.graphs.collection import Scenario, offsets_of
 
@@ -28,25 +29,22 @@ def read_ogb(files: Files, featuriser: Mapping[str, Any] | None = None) -> Datas
     labels = _read_labels(files, unit, count)
     edges = _read_edges(files, sizes)
     features = read_optional(files, "node-feat.csv", np.float32, node_count, "node")
-    if featuriser is None:
-        may_be_coded = scenario == "graphs" and files.options.features != "attributes"
+    split = _read_split(files, unit, count)
+    if scenario == "graphs":  # Only OGB's graph-level sets hold codes of categories.
+        node_codes = _node_codes(features, files.options, featuriser)
+        edge_labels, edge_attributes = _read_coded_edges(files, len(edges), featuriser)
     else:
-        may_be_coded = bool(featuriser.get("node_labels"))
-    node_codes = _as_codes(features) if may_be_coded else None
-    edge_codes = None
-    if scenario == "graphs":
-        edge_codes = _as_codes(
-            read_optional(files, "edge-feat.csv", np.float32, len(edges), "edge")
-        )
+        node_codes = edge_labels = None
+        edge_attributes = read_edge_attributes(files, "edge-feat.csv", len(edges))
     arrays = GraphArrays(
         sizes,
         edges[:, 0],
         edges[:, 1],
         node_labels=node_codes,
         attributes=features if node_codes is None else None,
-        edge_labels=None if edge_codes is None else edge_codes[:, 0],  # a bond's type
+        edge_labels=edge_labels,
+        edge_attributes=edge_attributes,
     )
-    split = _read_split(files, unit, count)
     return arrays_dataset(
         files.name, scenario, arrays, labels, files.options, featuriser, split=split
     )
@@ -100,6 +98,31 @@ def _read_edges(files: Files, sizes: np.ndarray) -> np.ndarray:
         check_range(edges[row : row + 1], 0, last, "node", files.where(name), first_row=row + 1)
     edges += offsets_of(sizes)[owners, None]
     return edges
+
+
+def _node_codes(
+    features: np.ndarray | None, options: ReadOptions, featuriser: Mapping[str, Any] | None
+) -> np.ndarray | None:
+    if featuriser is None:
+        return None if options.features == "attributes" else _as_codes(features)
+    return _as_codes(features) if featuriser.get("node_labels") else None
+
+
+def _read_coded_edges(
+    files: Files, count: int, featuriser: Mapping[str, Any] | None
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """(E,) labels, if the first column is a code such as a bond's type, and the other columns.
+
+    A featuriser lists the codes of one column only. The others stay numbers, since the width of
+    their one-hot form would differ from file to file.
+    """
+    values = read_optional(files, "edge-feat.csv", np.float32, count, "edge")
+    if values is None or not count:
+        return None, None
+    codes = _as_codes(values)
+    labels = None if codes is None else codes[:, 0]
+    vocabulary = edge_vocabulary(labels) if featuriser is None else featuriser.get("edge_labels")
+    return (labels, values[:, 1:]) if vocabulary else (None, values)
 
 
 def _as_codes(values: np.ndarray | None) -> np.ndarray | None:

@@ -1,6 +1,8 @@
 """Check arrays that come from Python objects, and join them into one dataset."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -14,6 +16,7 @@ from ugcl_jax.data.checks import (
     check_within_graphs,
 )
 from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.features.edges import check_edge_limits, left_out_if_faulty
 from ugcl_jax.data.formats.arrays import GraphArrays, arrays_dataset, as_text
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
@@ -30,6 +33,7 @@ class Part(NamedTuple):
         edges: (E, 2) sender and receiver.
         features: (N, F) or (N,), dense or sparse, or None.
         weights: (E,) or None.
+        edge_features: (E, D) or (E,), or None.
     """
 
     where: str
@@ -37,6 +41,7 @@ class Part(NamedTuple):
     edges: Any
     features: Any = None
     weights: Any = None
+    edge_features: Any = None
 
 
 def as_numbers(values: Any, where: str) -> np.ndarray:
@@ -78,12 +83,20 @@ def parts_dataset(
     *,
     split: np.ndarray | None = None,
     ids: np.ndarray | None = None,
+    needs_edge_features: bool = False,
 ) -> Dataset:
-    """The dataset of all `parts`. `labels`, `split` and `ids` are text, with an entry per item."""
+    """The dataset of all `parts`. `labels`, `split` and `ids` are text, with an entry per item.
+
+    Faulty edge features are an error if the user asked for them (`needs_edge_features`), and are
+    otherwise left out with a warning.
+    """
     options = options or ReadOptions()
     if not parts:
         raise InputError(f"{name} is empty; it needs at least one graph with a node")
-    arrays = _joined([_checked(part, options) for part in parts], name)
+    parts = [_checked(part, options) for part in parts]
+    arrays = _joined(parts, name)
+    with nullcontext() if needs_edge_features else left_out_if_faulty():
+        arrays = replace(arrays, edge_attributes=_joined_edge_features(parts, name, options))
     graph_count, node_count = len(arrays.sizes), int(arrays.sizes.sum())
     if labels is None and featuriser is None:
         raise InputError(f"{name} has no labels; give one for each graph or for each node")
@@ -128,7 +141,7 @@ def _whole_numbers(values: Any, where: str) -> np.ndarray:
 
 
 def _checked(part: Part, options: ReadOptions) -> Part:
-    """`part` with sound NumPy arrays. Messages count rows from 0, as Python does."""
+    """`part` with sound NumPy arrays, but for its edge features. Messages count rows from 0."""
     where = part.where
     edges = _whole_numbers(part.edges, f"{where}: edges")
     edges = edges if edges.size else edges.reshape(0, 2)
@@ -137,7 +150,9 @@ def _checked(part: Part, options: ReadOptions) -> Part:
             f"{where}: edges has shape {edges.shape}; give (E, 2) rows of sender and receiver, "
             "or a SciPy sparse adjacency"
         )
-    features = None if part.features is None else _checked_features(part.features, where)
+    features = part.features
+    if features is not None:
+        features = _checked_features(features, "node", f"{where}: features")
     known_count = int(edges.max(initial=-1)) + 1 if features is None else features.shape[0]
     sizes = _whole_numbers(known_count if part.sizes is None else part.sizes, f"{where}: sizes")
     sizes = sizes.ravel()
@@ -155,14 +170,13 @@ def _checked(part: Part, options: ReadOptions) -> Part:
         weights = as_numbers(weights, f"{where}: weights").ravel()
         check_length(weights, len(edges), "edge", f"{where}: weights")
         check_weights(weights, f"{where}: weights", first_row=0)
-    return Part(where, sizes, edges, features, weights)
+    return Part(where, sizes, edges, features, weights, part.edge_features)
 
 
-def _checked_features(values: Any, where: str) -> Features:
-    where = f"{where}: features"
+def _checked_features(values: Any, unit: str, where: str) -> Features:
     features = values if sparse.issparse(values) else as_numbers(values, where)
     if features.ndim not in (1, 2):
-        raise InputError(f"{where} has shape {features.shape}; give a row of numbers per node")
+        raise InputError(f"{where} has shape {features.shape}; give a row of numbers per {unit}")
     features = features.reshape(-1, 1) if features.ndim == 1 else features
     with np.errstate(over="ignore"):
         # A copy, so that the caller's later changes do not reach the dataset.
@@ -199,3 +213,31 @@ def _joined_features(parts: list[Part], name: str) -> Features | None:
     if any(map(sparse.issparse, blocks)):
         return sparse.vstack([sparse.csr_array(block) for block in blocks], format="csr")
     return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+
+def _joined_edge_features(parts: list[Part], name: str, options: ReadOptions) -> np.ndarray | None:
+    """(E, D) the edge features of all `parts`, whose edges are checked, or None."""
+    if all(part.edge_features is None for part in parts):
+        return None
+    linked = [part for part in parts if len(part.edges)]
+    # A graph without edges may lack the columns; it has a say only if no graph has an edge.
+    parts = linked or [part for part in parts if part.edge_features is not None][:1]
+    blocks = [_checked_edge_features(part) for part in parts]
+    width = blocks[0].shape[1]
+    for part, block in zip(parts, blocks, strict=True):
+        if block.shape[1] != width:
+            raise InputError(
+                f"{part.where} has {block.shape[1]} edge features, but {parts[0].where} has "
+                f"{width}; give every graph of {name} the same columns"
+            )
+    check_edge_limits(sum(block.shape[0] for block in blocks), width, name, options)
+    return np.concatenate([b if isinstance(b, np.ndarray) else b.toarray() for b in blocks])
+
+
+def _checked_edge_features(part: Part) -> Features:
+    if part.edge_features is None:
+        return np.empty((len(part.edges), 0), np.float32)
+    where = f"{part.where}: edge features"
+    features = _checked_features(part.edge_features, "edge", where)
+    check_length(features, len(part.edges), "edge", where)
+    return features

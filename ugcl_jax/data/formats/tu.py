@@ -9,9 +9,9 @@ from ugcl_jax.data.checks import check_range, check_within_graphs
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.files import Files
 from ugcl_jax.data.formats.arrays import GraphArrays, arrays_dataset, as_text
-from ugcl_jax.data.formats.number_files import read_numbers, read_optional
+from ugcl_jax.data.formats.number_files import read_edge_attributes, read_numbers, read_optional
 from ugcl_jax.data.limits import check_limit
-from ugcl_jax.errors import InputError
+from ugcl_jax.errors import InputError, notify
 
 
 def read_tu(files: Files, featuriser: Mapping[str, Any] | None = None) -> Dataset:
@@ -25,6 +25,9 @@ def read_tu(files: Files, featuriser: Mapping[str, Any] | None = None) -> Datase
         files, f"{prefix}_node_attributes.txt", np.float32, len(owners), "node"
     )
     edge_labels = read_optional(files, f"{prefix}_edge_labels.txt", np.int32, len(edges), "edge")
+    if edge_labels is not None and edge_labels.shape[1] > 1:
+        notify(f"{files.name}: of {edge_labels.shape[1]} columns of edge labels, the first is used")
+    edge_attributes = read_edge_attributes(files, f"{prefix}_edge_attributes.txt", len(edges))
     if (np.diff(owners) < 0).any():
         order = np.argsort(owners, kind="stable")
         edges = np.argsort(order)[edges]
@@ -37,6 +40,7 @@ def read_tu(files: Files, featuriser: Mapping[str, Any] | None = None) -> Datase
         node_labels=node_labels,
         attributes=attributes,
         edge_labels=None if edge_labels is None else edge_labels[:, 0],
+        edge_attributes=edge_attributes,
     )
     ids = as_text(np.arange(1, graph_count + 1))
     return arrays_dataset(files.name, "graphs", arrays, labels, files.options, featuriser, ids=ids)
