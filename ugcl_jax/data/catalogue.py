@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.scenarios import item_rules
 
 # Published copies of one set differ by a few items: Aromaticity has 3,945 or 3,949 rows.
 COUNT_TOLERANCE = 0.005
@@ -33,10 +34,9 @@ class Entry:
 
     def difference(self, dataset: Dataset) -> str | None:
         """How `dataset` differs from a whole copy, if it does."""
-        is_one_graph = dataset.scenario == "nodes"
-        items = len(dataset) if is_one_graph else len(dataset.graphs)
+        items, noun = item_rules(dataset.scenario).extent(dataset.graphs)
         if abs(items - self.items) > COUNT_TOLERANCE * self.items:
-            return f"has {items:,} {'nodes' if is_one_graph else 'graphs'}, not {self.items:,}"
+            return f"has {items:,} {noun}, not {self.items:,}"
         classes = len(set(dataset.labels) - {""})
         if self.classes not in (None, classes):
             return f"has {classes} classes, not {self.classes}"

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse
 
+from ugcl_jax.data.scenarios import item_rules
 from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.collection import GraphSet, Scenario, csr
 
@@ -17,7 +18,7 @@ IDENTITY_HASHES = 2
 def fallback_kind(requested: str, scenario: Scenario, name: str) -> str:
     """The stand-in features that the option `features` asks for, on data without its own."""
     if requested == "auto":
-        return "identity" if scenario == "nodes" else "degree"
+        return item_rules(scenario).fallback
     if requested not in KINDS:
         raise InputError(f"{name} has no node {requested}; set features to auto or degree")
     return requested

@@ -13,6 +13,7 @@ from ugcl_jax.data.features.edges import check_edge_limits, left_out_if_faulty, 
 from ugcl_jax.data.features.featureless import KINDS, fallback_kind, with_fallback
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.data.scenarios import item_rules
 from ugcl_jax.errors import InputError, notify
 from ugcl_jax.graphs.collection import Features, GraphSet, Scenario
 
@@ -72,7 +73,8 @@ def arrays_dataset(
     """Featurise `arrays`, as `featuriser` did if there is one. Ids default to numbers from 0."""
     node_count = int(arrays.sizes.sum())
     check_limit("nodes", node_count, name, options)
-    count = len(arrays.sizes) if scenario == "graphs" else node_count
+    rules = item_rules(scenario)
+    count = rules.count(arrays.sizes)
     if not count:
         raise InputError(f"{name} is empty; it needs at least one graph with a node")
     if featuriser is None:
@@ -94,8 +96,7 @@ def arrays_dataset(
         directed=featuriser["directed"],
     )
     if featuriser["fallback"]:
-        node_ids = ids if scenario == "nodes" else None
-        graphs, note = with_fallback(graphs, featuriser["fallback"], node_ids)
+        graphs, note = with_fallback(graphs, featuriser["fallback"], rules.keys(ids))
         if arrays.node_labels is not None or arrays.attributes is not None:
             note = note.replace("none in the data", "the data's own are not used")
     return Dataset(
@@ -108,8 +109,8 @@ def arrays_dataset(
         feature_note=note,
         featuriser=featuriser,
         split=split,
-        groups=graphs.graph_of(np.arange(count)) if scenario == "nodes-in-graphs" else None,
-        keys=ids if scenario == "nodes" else None,
+        groups=rules.groups(graphs),
+        keys=rules.keys(ids),
     )
 
 

@@ -23,6 +23,7 @@ from ugcl_jax.data.checks import check_length
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.formats.parts import Part, as_array, as_column, as_numbers, parts_dataset
 from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.data.scenarios import item_rules
 from ugcl_jax.errors import InputError, listing, notify
 from ugcl_jax.graphs.collection import Scenario
 
@@ -138,16 +139,16 @@ def from_networkx(
     columns = saved.get("names") or _names(features)
     edge_columns = _names(edge_features)
     parts = [_networkx_part(where, graph, columns, weight, edge_columns) for where, graph in listed]
-    scenario = scenario or saved.get("scenario")
-    if scenario is None and any(label in graph.graph for _, graph in listed):
-        scenario = "graphs"
-    scenario = scenario or ("nodes" if len(listed) == 1 else "nodes-in-graphs")
+    scenario = scenario or saved.get("scenario") or _networkx_scenario(listed, label)
+    rules = item_rules(scenario)
     nodes = [node for _, graph in listed for node in graph.nodes(data=True)]
-    holders = [g.graph for _, g in listed] if scenario == "graphs" else [data for _, data in nodes]
+    holders = rules.per_item(
+        per_graph=[graph.graph for _, graph in listed], per_node=[data for _, data in nodes]
+    )
     labels = as_column([holder.get(label) for holder in holders], f"{name}: {label}")
     if featuriser is None and len(labels) and not any(labels):
         raise InputError(f"{name} has no attribute {label!r}; name the labels' with label=")
-    ids = np.array([str(node) for node, _ in nodes], object)
+    ids = rules.per_item(per_graph=None, per_node=np.array([str(n) for n, _ in nodes], object))
     dataset = parts_dataset(
         name, parts, labels, scenario, options, featuriser, ids=ids, needs_edge_features=True
     )
@@ -224,6 +225,12 @@ def _edge_fields(edges: Any, count: int) -> tuple[Any, Any, list[str]]:
 
 def _names(names: str | Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
+
+
+def _networkx_scenario(listed: list[tuple[str, Any]], label: str) -> Scenario:
+    if any(label in graph.graph for _, graph in listed):
+        return "graphs"
+    return "nodes" if len(listed) == 1 else "nodes-in-graphs"
 
 
 def _networkx_part(

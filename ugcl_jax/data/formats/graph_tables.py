@@ -1,9 +1,9 @@
 """One graph or many from the tables `nodes`, `edges` and perhaps `graphs`."""
 
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from ugcl_jax.data.features.featureless import KINDS, fallback_kind, with_fallba
 from ugcl_jax.data.files import Files
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.data.scenarios import item_rules
 from ugcl_jax.data.streams.splits import held_out
 from ugcl_jax.data.tables.cells import Row
 from ugcl_jax.data.tables.columns import describe_plan, make_features, plan_features, plan_width
@@ -40,10 +41,79 @@ _LAYOUTS = {
         "a 'graph' column", lambda c: has_roles(c, "graph") or has_roles(c, "node")
     ),
 }
-_KINDS: dict[Scenario, str] = {
-    "nodes": "tables of one graph",
-    "graphs": "tables of labelled graphs",
-    "nodes-in-graphs": "tables of graphs with labelled nodes",
+
+
+class _Nodes(NamedTuple):
+    """The table of N nodes in G graphs.
+
+    Attributes:
+        ids, graph_names: (N,) text, by row.
+        owners: (N,) each row's graph, as a position in the (G,) `graph_ids`.
+        order: (N,) the rows, graph after graph.
+    """
+
+    table: Table
+    ids: np.ndarray
+    graph_names: np.ndarray
+    owners: np.ndarray
+    graph_ids: np.ndarray
+    order: np.ndarray
+
+
+class _Items(NamedTuple):
+    """The table that holds the labels of K items.
+
+    Attributes:
+        rows, ids: (K,) each item's row in it, and its id.
+        node_rows: (N,) for each row of nodes, the row that holds its label or its graph's.
+        together: by row, names that are equal where rows must share a split.
+        details: as in `Dataset`.
+    """
+
+    table: Table
+    rows: np.ndarray
+    ids: np.ndarray
+    node_rows: np.ndarray
+    together: np.ndarray | None = None
+    details: Mapping[str, np.ndarray] = {}
+
+
+class _Form(NamedTuple):
+    """A scenario's tables: its featuriser's kind, each row's graph, and where its items are."""
+
+    kind: str
+    graph_names: Callable[[Table], np.ndarray]
+    items: Callable[[str, _Nodes, Table | None], _Items]
+
+
+def _one_graph(table: Table) -> np.ndarray:
+    return table.names(None)
+
+
+def _graph_column(table: Table) -> np.ndarray:
+    return table.filled_names(table.require("graph"))
+
+
+def _graph_items(name: str, nodes: _Nodes, graphs: Table | None) -> _Items:
+    table = Table(name, ["graph"], [list(nodes.graph_ids)]) if graphs is None else graphs
+    return _Items(table, np.arange(len(table)), nodes.graph_ids, nodes.owners)
+
+
+def _node_items(name: str, nodes: _Nodes, graphs: Table | None) -> _Items:
+    return _Items(nodes.table, nodes.order, nodes.ids[nodes.order], np.arange(len(nodes.table)))
+
+
+def _node_items_by_graph(name: str, nodes: _Nodes, graphs: Table | None) -> _Items:
+    details = {"graph": nodes.graph_names[nodes.order]}
+    return _node_items(name, nodes, graphs)._replace(together=nodes.graph_names, details=details)
+
+
+_FORMS: dict[Scenario, _Form] = {
+    "nodes": _Form("tables of one graph", _one_graph, _node_items),
+    "graphs": _Form("tables of labelled graphs", _graph_column, _graph_items),
+    "nodes-in-graphs": _Form(
+        "tables of graphs with labelled nodes", _graph_column, _node_items_by_graph
+    ),
 }
 
 
@@ -114,62 +184,55 @@ def _dataset(
     options: ReadOptions,
     featuriser: Mapping[str, Any] | None,
 ) -> Dataset:
-    nodes = tables["nodes"]
     scenario = _scenario(tables, featuriser)
-    check_kind(featuriser, _KINDS[scenario], name)
-    if len(nodes) == 0:
-        raise InputError(f"{nodes.name} holds no nodes; add a row for each")
-    check_limit("nodes", len(nodes), nodes.name, options)
+    form, rules = _FORMS[scenario], item_rules(scenario)
+    check_kind(featuriser, form.kind, name)
+    nodes = _nodes(tables, form, options)
+    table, edges = nodes.table, tables["edges"]
+    row_of = _positions(table, zip(nodes.graph_names, nodes.ids, strict=True), nodes.ids, "node")
+    ends = _edge_ends(edges, form.graph_names(edges), row_of, table.name)
+    senders, receivers = np.argsort(nodes.order)[ends]
 
-    node_ids = nodes.filled_names(nodes.require("node"))
-    node_graphs = _graph_names(nodes, scenario)
-    graph_ids, owners = _owners(nodes, node_graphs, tables.get("graphs"))
-    order = np.argsort(owners, kind="stable")  # A graph's nodes must lie side by side.
-    row_of = _positions(nodes, zip(node_graphs, node_ids, strict=True), node_ids, "node")
-    ends = _edge_ends(tables["edges"], scenario, row_of, nodes.name)
-    senders, receivers = np.argsort(order)[ends]
-
-    items = nodes if scenario != "graphs" else tables.get("graphs")
-    items = Table(name, ["graph"], [list(graph_ids)]) if items is None else items
-    label = items.label_column(options.label)
+    items = form.items(name, nodes, tables.get("graphs"))
+    label = items.table.label_column(options.label)
     for role in ("split", "task") if "graphs" in tables else ():
-        if has_roles(nodes.headers, role) and not has_roles(items.headers, role):
-            notify(f"{nodes.name}: a {role} column is obeyed only in {items.name}; move it there")
-    many = scenario == "nodes-in-graphs"
-    split = items.split(label, together=node_graphs if many else None)
+        if has_roles(table.headers, role) and not has_roles(items.table.headers, role):
+            notify(
+                f"{table.name}: a {role} column is obeyed only in {items.table.name}; move it there"
+            )
+    split = items.table.split(label, together=items.together)
     if featuriser is None:
-        hidden = held_out(split, len(items))
-        hidden = hidden[owners] if scenario == "graphs" else hidden
-        featuriser = _plan(nodes, scenario, label, hidden, options)
-    check_limit("bytes", 4 * len(nodes) * plan_width(featuriser["columns"]), nodes.name, options)
+        hidden = held_out(split, len(items.table))[items.node_rows]
+        labels = _label_columns(table, label) if items.table is table else set()
+        featuriser = _plan(table, scenario, labels, hidden, options)
+    check_limit("bytes", 4 * len(table) * plan_width(featuriser["columns"]), table.name, options)
     graphs = GraphSet.from_edges(
-        make_features(nodes, featuriser["columns"])[order],
+        make_features(table, featuriser["columns"])[nodes.order],
         senders,
         receivers,
-        np.bincount(owners, minlength=len(graph_ids)),
-        weights=_weights(tables["edges"]),
+        np.bincount(nodes.owners, minlength=len(nodes.graph_ids)),
+        weights=_weights(edges),
         directed=featuriser["directed"],
     )
     note = describe_plan(featuriser["columns"])
     if featuriser["fallback"] is not None:
-        graphs, note = with_fallback(graphs, featuriser["fallback"], node_ids[order])
+        graphs, note = with_fallback(graphs, featuriser["fallback"], nodes.ids[nodes.order])
 
-    rows = np.arange(len(graph_ids)) if scenario == "graphs" else order
-    task = items.task(label)
+    task = items.table.task(label)
     return Dataset(
         scenario,
         graphs,
-        labels=items.labels(label)[rows],
-        ids=graph_ids if scenario == "graphs" else node_ids[rows],
-        rows=rows + 1,
+        labels=items.table.labels(label)[items.rows],
+        ids=items.ids,
+        rows=items.rows + 1,
         name=name,
         feature_note=note,
         featuriser=featuriser,
-        split=None if split is None else split[rows],
-        task=None if task is None else task[rows],
-        groups=owners[rows] if many else None,
-        keys=node_ids if scenario == "nodes" else None,
-        details={"graph": node_graphs[rows]} if many else {},
+        split=None if split is None else split[items.rows],
+        task=None if task is None else task[items.rows],
+        groups=rules.groups(graphs),
+        keys=rules.keys(items.ids),
+        details=dict(items.details),
     )
 
 
@@ -179,12 +242,18 @@ def _scenario(tables: Mapping[str, Table], featuriser: Mapping[str, Any] | None)
     if all(table.find("graph") is None for table in tables.values()):
         return "nodes"
     # Graphs to predict have no labels, and so need no table of their own.
-    predicts_graphs = featuriser is not None and featuriser.get("kind") == _KINDS["graphs"]
+    predicts_graphs = featuriser is not None and featuriser.get("kind") == _FORMS["graphs"].kind
     return "graphs" if predicts_graphs else "nodes-in-graphs"
 
 
-def _graph_names(table: Table, scenario: Scenario) -> np.ndarray:
-    return table.names(None) if scenario == "nodes" else table.filled_names(table.require("graph"))
+def _nodes(tables: Mapping[str, Table], form: _Form, options: ReadOptions) -> _Nodes:
+    table = tables["nodes"]
+    if len(table) == 0:
+        raise InputError(f"{table.name} holds no nodes; add a row for each")
+    check_limit("nodes", len(table), table.name, options)
+    ids, graph_names = table.filled_names(table.require("node")), form.graph_names(table)
+    graph_ids, owners = _owners(table, graph_names, tables.get("graphs"))
+    return _Nodes(table, ids, graph_names, owners, graph_ids, np.argsort(owners, kind="stable"))
 
 
 def _positions(
@@ -221,10 +290,9 @@ def _owners(
 
 
 def _edge_ends(
-    edges: Table, scenario: Scenario, row_of: Mapping[Hashable, int], nodes_name: str
+    edges: Table, graphs: np.ndarray, row_of: Mapping[Hashable, int], nodes_name: str
 ) -> np.ndarray:
     """(2, E) the rows in the nodes' table of each edge's source and target."""
-    graphs = _graph_names(edges, scenario)
     ids = [edges.filled_names(edges.require(role)) for role in ("source", "target")]
     ends = np.array([[row_of.get(k, -1) for k in zip(graphs, e, strict=True)] for e in ids], int)
     if len(unknown := np.argwhere(ends.T < 0)):
@@ -250,22 +318,30 @@ def _weights(edges: Table) -> np.ndarray | None:
     return np.nan_to_num(weights, nan=1.0)
 
 
+def _label_columns(nodes: Table, label: int | None) -> set[int | None]:
+    """The columns of a table of labelled nodes that must not become features."""
+    label_like = matches(nodes.headers, "label")
+    # A second label column is often the first one spelt out, and would give the answer away.
+    if others := [nodes.headers[at] for at in label_like if at != label]:
+        notify(
+            f"{nodes.name}: {listing(others)} not used as features, since the header is a "
+            "label's; rename a column to use it"
+        )
+    return {label, *label_like}
+
+
 def _plan(
-    nodes: Table, scenario: Scenario, label: int | None, hidden: np.ndarray, options: ReadOptions
+    nodes: Table,
+    scenario: Scenario,
+    labels: set[int | None],
+    hidden: np.ndarray,
+    options: ReadOptions,
 ) -> dict[str, Any]:
     """The featuriser of new data: its feature columns, or else what stands in for them."""
-    taken = {nodes.find(role) for role in ("node", "graph", "task")}
+    taken = labels | {nodes.find(role) for role in ("node", "graph", "task")}
     if nodes.split(None) is not None:
         taken.add(nodes.find("split"))
     label_like = matches(nodes.headers, "label")
-    if scenario != "graphs":
-        # A second label column is often the first one spelt out, and would give the answer away.
-        if others := [nodes.headers[at] for at in label_like if at != label]:
-            notify(
-                f"{nodes.name}: {listing(others)} not used as features, since the header is a "
-                "label's; rename a column to use it"
-            )
-        taken |= {label, *label_like}
     # pandas writes its row numbers without a header, and reads them back as "Unnamed: 0".
     columns = [
         at
@@ -277,7 +353,7 @@ def _plan(
         plan = [e for e in plan if ("categories" in e) == (options.features == "labels")]
     check_limit("features", plan_width(plan), nodes.name, options)
     return {
-        "kind": _KINDS[scenario],
+        "kind": _FORMS[scenario].kind,
         "columns": plan,
         "fallback": None if plan else fallback_kind(options.features, scenario, nodes.name),
         "directed": options.directed,

@@ -12,6 +12,7 @@ from ugcl_jax.data.formats.arrays import GraphArrays, arrays_dataset, edge_vocab
 from ugcl_jax.data.formats.number_files import read_edge_attributes, read_numbers, read_optional
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.data.scenarios import item_rules
 from ugcl_jax.errors import InputError, notify
 from ugcl_jax.graphs.collection import Scenario, offsets_of
 
@@ -25,7 +26,8 @@ def read_ogb(files: Files, featuriser: Mapping[str, Any] | None = None) -> Datas
     node_count = int(sizes.sum())
     check_limit("nodes", node_count, files.where(files.require("num-node-list.csv")), files.options)
     scenario = _scenario(files, len(sizes), featuriser)
-    unit, count = ("graph", len(sizes)) if scenario == "graphs" else ("node", node_count)
+    rules = item_rules(scenario)
+    unit, count = rules.noun, rules.count(sizes)
     labels = _read_labels(files, unit, count)
     edges = _read_edges(files, sizes)
     features = read_optional(files, "node-feat.csv", np.float32, node_count, "node")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -20,6 +20,7 @@ from ugcl_jax.data.features.edges import check_edge_limits, left_out_if_faulty
 from ugcl_jax.data.formats.arrays import GraphArrays, arrays_dataset, as_text
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.data.scenarios import item_rules
 from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.collection import Features, Scenario, offsets_of
 
@@ -97,27 +98,17 @@ def parts_dataset(
     arrays = _joined(parts, name)
     with nullcontext() if needs_edge_features else left_out_if_faulty():
         arrays = replace(arrays, edge_attributes=_joined_edge_features(parts, name, options))
-    graph_count, node_count = len(arrays.sizes), int(arrays.sizes.sum())
     if labels is None and featuriser is None:
         raise InputError(f"{name} has no labels; give one for each graph or for each node")
-    if scenario is None and featuriser is not None and "scenario" in featuriser:
-        scenario = featuriser["scenario"]
-    scenario = scenario or _inferred_scenario(labels, graph_count, node_count)
-    if scenario not in get_args(Scenario):
-        raise InputError(f"scenario is {scenario!r}; use one of {', '.join(get_args(Scenario))}")
-    if scenario == "nodes" and graph_count > 1:
-        raise InputError(
-            f"{name} has {graph_count} graphs, but nodes takes one; use nodes-in-graphs"
-        )
-    unit, count = ("graph", graph_count) if scenario == "graphs" else ("node", node_count)
+    scenario = scenario or (featuriser or {}).get("scenario")
+    scenario = scenario or _inferred_scenario(labels, len(arrays.sizes), int(arrays.sizes.sum()))
+    rules = item_rules(scenario)
+    rules.check(name, arrays.sizes, ids)
     for what, column in (("labels", labels), ("split", split)):
         if column is not None:
-            check_length(column, count, unit, f"{name}: {what}")
+            check_length(column, rules.count(arrays.sizes), rules.noun, f"{name}: {what}")
     if split is not None and (unknown := set(split) - {"train", "valid", "test", ""}):
         raise InputError(f"{name}: split has {min(unknown)!r}; use train, valid, test or nothing")
-    ids = None if scenario == "graphs" else ids
-    if scenario == "nodes" and ids is not None and len(set(ids)) < len(ids):
-        raise InputError(f"{name}: two nodes have the same id when written as text; rename one")
     return arrays_dataset(name, scenario, arrays, labels, options, featuriser, split=split, ids=ids)
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.streams.rules import STREAM_RULES
 
 PARTS = TRAIN, VALID, TEST = "train", "valid", "test"
 
@@ -69,15 +70,11 @@ def _shuffled_units(
 
     A unit is what must stay together: a document, equal molecules, or else one item.
     """
-    items = dataset.items()
-    whole_graphs = dataset.scenario == "nodes-in-graphs"
-    groups = items.owners if whole_graphs else items.index
-    groups = groups if dataset.groups is None else dataset.groups
+    rules = STREAM_RULES[dataset.scenario]
+    groups = rules.groups(dataset.items()) if dataset.groups is None else dataset.groups
     units = np.full(len(dataset), -1)
     first, units[used] = np.unique(groups[used], return_index=True, return_inverse=True)[1:]
-    strata = np.zeros(len(first), int)
-    if not whole_graphs:
-        strata = np.unique(dataset.labels[used][first], return_inverse=True)[1]
+    strata = rules.strata(dataset.labels[used][first])
     if dataset.task is not None:
         tasks = np.unique(dataset.task[used][first], return_inverse=True)[1]
         strata = strata * (tasks.max() + 1) + tasks

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
@@ -12,9 +12,10 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.streams.rules import STREAM_RULES, EdgeMode, StreamRules, TaskClasses
 from ugcl_jax.data.streams.splits import PARTS, TRAIN, fold_split, given_split, random_split
 from ugcl_jax.errors import InputError, listing, notify
-from ugcl_jax.graphs.collection import BACKGROUND, GraphSet, Items, among, offsets_of
+from ugcl_jax.graphs.collection import Items, among, offsets_of
 
 Share = Annotated[float, Field(ge=0, lt=0.5)]
 
@@ -36,7 +37,7 @@ class StreamOptions(BaseModel):
     valid_share: Share | None = None
     test_share: Share | None = None
     folds: Annotated[int, Field(ge=2)] | None = None
-    edges: Literal["growing", "full", "isolated"] = "growing"
+    edges: EdgeMode = "growing"
     metric: Literal["macro-accuracy", "accuracy", "micro-f1"] | None = None
     score_on: Literal["test", "valid"] = "test"
 
@@ -56,7 +57,7 @@ class Stream:
 
     dataset: Dataset
     options: StreamOptions
-    task_classes: tuple[tuple[str, ...], ...]
+    task_classes: TaskClasses
     parts: np.ndarray
     stages: np.ndarray
     split_note: str
@@ -66,8 +67,7 @@ class Stream:
 
     @property
     def metric(self) -> str:
-        documents = self.dataset.scenario == "nodes-in-graphs"
-        return self.options.metric or ("micro-f1" if documents else "macro-accuracy")
+        return self.options.metric or self._rules.metric
 
     def task(self, number: int) -> Items:
         """The training items of a task, with no other label and only the graphs of its stage.
@@ -88,7 +88,7 @@ class Stream:
         kept = list(dict.fromkeys(name for names in self.task_classes for name in names))
         counts = Counter(dataset.labels.tolist())
         trained = {name for t in range(len(self)) for name in dataset.labels[self._training(t)]}
-        dropped = set(counts) - {"", *kept, *_background(dataset)}
+        dropped = set(counts) - {"", *kept, *self._rules.background}
         untested = [t + 1 for t in range(len(self)) if not self._scored(t, len(self) - 1).any()]
         return {
             "data": dataset.name,
@@ -99,46 +99,28 @@ class Stream:
             "tasks": [list(names) for names in self.task_classes],
             "split": {"rule": self.split_note}
             | {part: int(np.sum(self.parts == part)) for part in PARTS},
-            "edge_mode": options.edges if dataset.scenario == "nodes" else None,
+            "edge_mode": self._rules.edge_mode(options.edges),
             "metric": self.metric,
             "score_on": options.score_on,
             "tasks_without_test_items": untested,
             "classes_without_training_items": [name for name in kept if name not in trained],
         }
 
+    @property
+    def _rules(self) -> StreamRules:
+        return STREAM_RULES[self.dataset.scenario]
+
     def _training(self, number: int) -> np.ndarray:
-        chosen = (self.parts == TRAIN) & (self.stages == number)
-        return chosen & among(self.dataset.labels, self._taught(number))
+        taught = self.task_classes[number] + self._rules.background
+        return (self.parts == TRAIN) & (self.stages == number) & among(self.dataset.labels, taught)
 
     def _scored(self, number: int, stage: int) -> np.ndarray:
-        dataset, held_out = self.dataset, self.parts == self.options.score_on
-        if dataset.scenario != "nodes-in-graphs" or dataset.task is not None:
-            return held_out & (self.stages == number)
-        # Every stage is tested on all test documents, without the classes still to come.
-        if not among(dataset.labels[held_out], self.task_classes[number]).any():
-            return np.zeros_like(held_out)
-        seen = {name for task in range(stage + 1) for name in self._taught(task)}
-        return held_out & among(dataset.labels, seen)
-
-    def _taught(self, number: int) -> tuple[str, ...]:
-        return self.task_classes[number] + _background(self.dataset)
+        held_out, seen = self.parts == self.options.score_on, self.task_classes[: stage + 1]
+        return self._rules.scored(self.dataset, held_out, self.stages, seen, number)
 
     def _items(self, stage: int, chosen: np.ndarray) -> Items:
         items = self.dataset.items().select(chosen)
-        if items.scenario != "nodes" or self.options.edges == "full":
-            return items
-        isolated = self.options.edges == "isolated"
-        arrivals = range(0 if isolated else -1, stage + 1)
-        members = [np.flatnonzero(self.stages == arrival) for arrival in arrivals]
-        nodes = np.concatenate(members)
-        if isolated:
-            apart = GraphSet.concatenate([items.graphs.subgraph(group) for group in members])
-            graphs = replace(apart, offsets=apart.offsets[[0, -1]])
-        else:
-            graphs = items.graphs.subgraph(nodes)
-        numbers = np.empty(len(self.dataset), int)
-        numbers[nodes] = np.arange(len(nodes))
-        return replace(items, graphs=graphs, index=numbers[items.index])
+        return self._rules.visible(items, self.stages, stage, self.options.edges)
 
 
 def make_stream(
@@ -150,22 +132,15 @@ def make_stream(
     """
     given = {} if options is None else options.model_dump(exclude_unset=True)
     options = StreamOptions(**{**dataset.protocol, **given})
-    classes, labels = _kept_classes(dataset, options), dataset.labels
-    used = among(labels, (*classes, *_background(dataset)))
+    rules = STREAM_RULES[dataset.scenario]
+    classes = _kept_classes(dataset, options, rules.background)
+    used = among(dataset.labels, (*classes, *rules.background))
+    parts, note = _split(dataset, options, used, seed, fold)
     if dataset.task is None:
         task_classes = _grouped(classes, options.task_sizes)
-        stage_of = {name: number for number, names in enumerate(task_classes) for name in names}
-        stages = np.array([stage_of.get(label, len(task_classes)) for label in labels.tolist()])
-        stages[labels == ""] = -1
+        stages = rules.deal(dataset, task_classes, parts == TRAIN, seed)
     else:
         task_classes, stages = _given_tasks(dataset, used, classes)
-    parts, note = _split(dataset, options, used, seed, fold)
-    if dataset.scenario == "nodes-in-graphs" and dataset.task is None:
-        owners = dataset.items().owners
-        training = np.random.default_rng([seed, 1]).permutation(np.unique(owners[parts == TRAIN]))
-        dealt = np.full(len(dataset.graphs), len(task_classes))
-        dealt[training] = np.arange(len(training)) % len(task_classes)
-        stages = dealt[owners]
     stream = Stream(dataset, options, task_classes, parts, stages, note)
     for number, names in enumerate(task_classes):
         if not stream._training(number).any():
@@ -181,9 +156,11 @@ def natural_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: (_number(name) is None, _number(name) or 0, name))
 
 
-def _kept_classes(dataset: Dataset, options: StreamOptions) -> list[str]:
+def _kept_classes(
+    dataset: Dataset, options: StreamOptions, background: tuple[str, ...]
+) -> list[str]:
     counts = Counter(dataset.labels.tolist())
-    present = natural_order(set(counts) - {"", *_background(dataset)})
+    present = natural_order(set(counts) - {"", *background})
     if not present:
         raise InputError(f"{dataset.name} has no labels; name their column with --label")
     for name in options.classes or ():
@@ -193,7 +170,7 @@ def _kept_classes(dataset: Dataset, options: StreamOptions) -> list[str]:
         c for c in dict.fromkeys(options.classes or present) if counts[c] >= options.min_class_size
     ]
     classes = classes[: options.first_classes]
-    if len(classes) + sum(name in counts for name in _background(dataset)) < 2:
+    if len(classes) + sum(name in counts for name in background) < 2:
         raise InputError(
             f"{dataset.name}: a stream needs at least two classes, but has "
             f"{listing(classes) or 'none'}; check the labels, classes and min_class_size"
@@ -201,7 +178,7 @@ def _kept_classes(dataset: Dataset, options: StreamOptions) -> list[str]:
     return classes
 
 
-def _grouped(classes: list[str], sizes: tuple[int, ...]) -> tuple[tuple[str, ...], ...]:
+def _grouped(classes: list[str], sizes: tuple[int, ...]) -> TaskClasses:
     tasks: list[tuple[str, ...]] = []
     while classes:
         size = sizes[min(len(tasks), len(sizes) - 1)]
@@ -213,7 +190,7 @@ def _grouped(classes: list[str], sizes: tuple[int, ...]) -> tuple[tuple[str, ...
 
 def _given_tasks(
     dataset: Dataset, used: np.ndarray, classes: list[str]
-) -> tuple[tuple[tuple[str, ...], ...], np.ndarray]:
+) -> tuple[TaskClasses, np.ndarray]:
     assert dataset.task is not None
     if (blank := used & (dataset.task == "")).any():
         raise InputError(
@@ -248,15 +225,11 @@ def _split(
     if dataset.split is not None and options.split == "auto":
         share = options.valid_share or (GIVEN_VALID_SHARE if options.score_on == "valid" else 0)
         return given_split(dataset, used, share, seed), "the data's own"
-    usual = 0.2 if dataset.scenario == "nodes" else 0.1
-    valid, test = (usual if s is None else s for s in (options.valid_share, options.test_share))
-    unit = "graph" if dataset.scenario == "nodes-in-graphs" else "class"
-    note = f"seeded {100 * (1 - valid - test):g}/{100 * valid:g}/{100 * test:g} by {unit}"
+    rules = STREAM_RULES[dataset.scenario]
+    shares = options.valid_share, options.test_share
+    valid, test = (rules.held_out_share if share is None else share for share in shares)
+    note = f"seeded {100 * (1 - valid - test):g}/{100 * valid:g}/{100 * test:g} by {rules.split_by}"
     return random_split(dataset, used, (valid, test), seed), note
-
-
-def _background(dataset: Dataset) -> tuple[str, ...]:
-    return (BACKGROUND,) if dataset.scenario == "nodes-in-graphs" else ()
 
 
 def _number(text: str) -> float | None:
