@@ -220,7 +220,7 @@ def test_free_text_is_no_feature():
 
 
 def test_the_manual_lists_every_header():
-    manual = (Path(__file__).parents[2] / "docs" / "your-data.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[3] / "docs" / "your-data.md").read_text(encoding="utf-8")
     assert [
         s for spellings in SPELLINGS.values() for s in spellings if f"`{s}`" not in manual
     ] == []
