@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import ugcl_jax as ugcl
-from ugcl_jax.experiments.config import read_config
+from ugcl_jax.experiments.config.reading import read_config
 from ugcl_jax.graphs.devices import mesh_of
 from ugcl_jax.graphs.spectral import largest_radius
 from ugcl_jax.methods.builtin import RECIPES

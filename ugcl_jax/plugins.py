@@ -35,16 +35,16 @@ def make_learner(
         network: for a method that trains one, as in `trained`.
         optimizer: for any trained method, as in `trained`.
         encoder: for `analytic` and the `gesn` methods, as in `closed_form`.
-        settings: one that has no effect on the method gets a warning.
+        settings: one that departs from its default, and has no effect, gets a warning.
     """
     recipe = find_recipe(method)
-    chosen = recipe.resolved(validated(recipe.settings_type, settings | {"scenario": scenario}))
+    chosen = validated(recipe.settings_type, settings | {"scenario": scenario})
     given = {"network": network, "optimizer": optimizer, "encoder": encoder}
     parts = {role: part for role, part in given.items() if part is not None}
-    for role in parts.keys() - recipe.parts(chosen).keys():
+    for role in parts.keys() - recipe.parts(recipe.resolved(chosen)).keys():
         usual = "gesn-slda or gesn-replay" if role == "encoder" else "er or ewc"
         raise InputError(f"{method} has no {role} to replace; a method such as {usual} has")
-    warn_of_unread(settings.keys() - recipe.keys_read(chosen, parts), [method])
+    warn_of_unread(recipe.idle_keys(chosen, parts), [method])
     return recipe(chosen, **parts)
 
 

@@ -255,7 +255,7 @@ def _changes(
     strict: bool,
 ) -> dict[str, dict[str, Any]]:
     """Config values by table and key, from `--set` and from the flags for reading data."""
-    from ugcl_jax.experiments.config import parse_changes
+    from ugcl_jax.experiments.config.changes import parse_changes
 
     changes = parse_changes(assignments or [])
     flags = {"label": label, "sheet": sheet, "blank": blank and blank.value, "strict": strict}

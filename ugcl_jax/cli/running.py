@@ -15,7 +15,7 @@ from ugcl_jax.cli import backend
 from ugcl_jax.cli.reporting import say_ranking
 from ugcl_jax.cli.terminal import note, say, say_pairs
 from ugcl_jax.errors import InputError
-from ugcl_jax.experiments.config import read_config
+from ugcl_jax.experiments.config.reading import read_config
 from ugcl_jax.experiments.report.pooling import compare
 from ugcl_jax.experiments.results import CHECKPOINT, REPORT
 from ugcl_jax.experiments.run.demo import demo_config

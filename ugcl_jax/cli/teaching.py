@@ -18,7 +18,8 @@ from ugcl_jax.errors import InputError
 from ugcl_jax.estimator.model import Model
 from ugcl_jax.estimator.predictions import COLUMNS, FIELD_COLUMNS
 from ugcl_jax.estimator.saving import MANIFEST, is_model, saveable_recipe
-from ugcl_jax.experiments.config import check_changed_keys, check_learner_table, with_lists
+from ugcl_jax.experiments.config.changes import check_changed_keys, with_lists
+from ugcl_jax.experiments.config.tables import check_learner_table
 from ugcl_jax.experiments.csv_text import to_csv
 from ugcl_jax.experiments.wording import counted, figure
 from ugcl_jax.methods.settings import DEFAULT_METHOD, Settings

@@ -96,7 +96,7 @@ class Model:
         dataset = data if isinstance(data, Dataset) else load(data, options)
         given = validated(recipe.settings_type, settings | {"scenario": dataset.scenario})
         chosen = recipe.resolved(given)
-        warn_of_unread(settings.keys() - recipe.keys_read(chosen), [method])
+        warn_of_unread(recipe.idle_keys(given), [method])
         state, nothing = recipe(chosen).init(seed), np.zeros((0, 2), np.uint64)
         parts = recipe.parts(chosen)
         readers = (getattr(part, "reads_edge_features", False) for part in parts.values())

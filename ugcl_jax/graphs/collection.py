@@ -54,7 +54,8 @@ class GraphSet:
 
     Attributes:
         features: (N, F) float32, dense or CSR.
-        adjacency: (N, N) block-diagonal float32 CSR. Entry [v, u] weighs the edge u -> v.
+        adjacency: (N, N) block-diagonal float32 CSR. Entry [v, u] weighs the edge u -> v. Its
+            entries may be unsorted, so copy it before anything that sorts them in place.
         offsets: (G + 1,). Graph g owns nodes `offsets[g]:offsets[g + 1]`, perhaps none.
         edge_kinds: int8 codes from 1, one per entry of `adjacency.data`, or None.
         edge_features: (E, D) float32, a row per entry of `adjacency.data`, or None.
@@ -152,6 +153,11 @@ class GraphSet:
     @property
     def has_edge_data(self) -> bool:
         return self.edge_kinds is not None or self.edge_features is not None
+
+    def absolute_adjacency(self) -> sparse.csr_array:
+        """The weights' sizes. SciPy's `abs` would reorder `adjacency`, away from the edge data."""
+        matrix = self.adjacency
+        return csr(np.abs(matrix.data), matrix.indices, matrix.indptr, self.node_count)
 
     @property
     def sizes(self) -> np.ndarray:

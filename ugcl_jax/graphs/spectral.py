@@ -60,7 +60,7 @@ def spectral_radius(
 
 def radius_bounds(graphs: GraphSet) -> np.ndarray:
     """(G,) cheap upper bounds on the host: the root of the largest row sum of A squared."""
-    matrix = abs(graphs.adjacency)
+    matrix = graphs.absolute_adjacency()
     degrees = matrix @ np.ones(graphs.node_count, np.float32)
     bounds = np.zeros(len(graphs))
     filled = graphs.sizes > 0

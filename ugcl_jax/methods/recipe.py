@@ -18,12 +18,13 @@ from ugcl_jax.methods.settings import (
     with_defaults,
 )
 from ugcl_jax.models.checks import check_signature, described
+from ugcl_jax.models.encoders.reservoir import Reservoir
 from ugcl_jax.validation import validated
 
 REPLACED_SETTINGS = {
     "network": keys_of(NetworkSettings),
     "optimizer": keys_of(OptimizerSettings),
-    "encoder": keys_of(ReservoirSettings, RandomFeatureSettings),
+    "encoder": keys_of(ReservoirSettings, RandomFeatureSettings, "graph_radius"),
 }
 """The parts that a user may bring, with the settings that each takes the place of."""
 
@@ -62,15 +63,26 @@ class Recipe:
             settings = validated(self.settings_type, values)
         return with_defaults(settings, self.defaults)
 
-    def keys_read(self, settings: Settings, replaced: Iterable[str] = ()) -> frozenset[str]:
-        """The keys that can change a result, given `settings` and the parts `replaced`."""
+    def keys_read(
+        self, settings: Settings, parts: Mapping[str, Any] | None = None
+    ) -> frozenset[str]:
+        """The keys that can change a result, given `settings` and a user's own `parts`."""
         if self.reads is None:
             return keys_of(self.settings_type)
-        unread = set(UNITS[settings.scenario].unread_settings)
-        unread.update(*(REPLACED_SETTINGS[part] for part in replaced))
+        reads, parts = set(self.reads), parts or {}
+        reads.difference_update(*(REPLACED_SETTINGS[role] for role in parts))
+        if "encoder" in parts:
+            reads |= {"pooling", *["graph_radius"] * isinstance(parts["encoder"], Reservoir)}
+        reads.difference_update(UNITS[settings.scenario].unread_settings)
         if settings.selection != "coverage":
-            unread.add("coverage_distance")
-        return (self.reads - unread) | self.own_keys | keys_of(ProblemSettings)
+            reads.discard("coverage_distance")
+        return self.own_keys | keys_of(ProblemSettings) | reads
+
+    def idle_keys(self, settings: Settings, parts: Mapping[str, Any] | None = None) -> set[str]:
+        """The keys that it does not read, and that are not at their defaults."""
+        usual = self.settings_type(scenario=settings.scenario)
+        changed = {key for key, value in settings if value != getattr(usual, key)}
+        return changed - self.keys_read(self.resolved(settings), parts)
 
     def effective(self, settings: Settings) -> dict[str, Any]:
         """The resolved value of each key that it reads, in JSON, but for those of the problem."""

@@ -6,8 +6,7 @@ in by its recipe.
 """
 
 from collections.abc import Mapping
-from types import NoneType
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -17,6 +16,8 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    TypeAdapter,
+    ValidationError,
     model_validator,
 )
 
@@ -54,7 +55,9 @@ NONE = "none"
 class Part(BaseModel):
     """The settings of one part of a learner."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
 
 
 class ProblemSettings(Part):
@@ -180,8 +183,8 @@ class Settings(
     @model_validator(mode="before")
     @classmethod
     def _fill_scenario_defaults(cls, values: Any) -> Any:
-        nullable = {k for k, f in cls.model_fields.items() if NoneType in get_args(f.annotation)}
-        nulls = {key: None for key in nullable & values.keys() if str(values[key]) == NONE}
+        spelt = (key for key, value in values.items() if isinstance(value, str) and value == NONE)
+        nulls = {key: None for key in spelt if _spells_none(cls, key)}
         usual = SCENARIO_DEFAULTS.get(str(values.get("scenario")), {})
         # A default that a subclass has changed holds in every scenario.
         kept = (k for k in usual if cls.model_fields[k].default == Settings.model_fields[k].default)
@@ -207,6 +210,20 @@ def keys_of(*parts: type[Part] | str) -> frozenset[str]:
     )
 
 
-def as_toml(values: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON values with None spelt out."""
-    return {key: NONE if value is None else value for key, value in values.items()}
+def as_toml(values: Mapping[str, Any], kind: type[Part]) -> dict[str, Any]:
+    """JSON values of some keys of `kind`, with None spelt out, or else left out."""
+    kept = (key for key in values if values[key] is not None or _spells_none(kind, key))
+    return {key: NONE if values[key] is None else values[key] for key in kept}
+
+
+def _spells_none(kind: type[Part], key: str) -> bool:
+    """Whether `key` may be None, and the word for that is not one of its values."""
+
+    def takes(value: Any) -> bool:
+        try:
+            TypeAdapter(kind.model_fields[key].rebuild_annotation()).validate_python(value)
+        except ValidationError:
+            return False
+        return True
+
+    return key in kind.model_fields and takes(None) and not takes(NONE)

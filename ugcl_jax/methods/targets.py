@@ -1,4 +1,4 @@
-"""What a label is: how it is encoded, lost, decoded and scored."""
+"""What a label is: how it is encoded, masked, decoded and scored."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple

@@ -1,4 +1,4 @@
-"""Checks of users' parts. They trace and compute nothing, so they come before any training."""
+"""Checks of users' parts. Each error says what was expected."""
 
 import inspect
 from collections.abc import Callable, Iterator

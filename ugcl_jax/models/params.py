@@ -22,7 +22,7 @@ def drawn(key: jax.Array, draw: Callable[[np.random.Generator], Params]) -> Para
     bits = jax.random.key_data(key)
     if not isinstance(bits, jax.core.Tracer):
         return on_host(bits)
-    return jax.pure_callback(on_host, on_host(0), bits, vmap_method="sequential")
+    return jax.pure_callback(on_host, on_host([0]), bits, vmap_method="sequential")
 
 
 def host_generator(key: jax.Array) -> np.random.Generator:

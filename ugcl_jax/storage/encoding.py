@@ -1,7 +1,7 @@
 """A learner's state as JSON and named arrays, and back with its types. Nothing is pickled."""
 
 import math
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
 from enum import Enum
 from typing import Any
@@ -27,6 +27,8 @@ MAPPINGS: dict[str, type] = {
     "ordered-dict": OrderedDict,
     "pairs": dict,
 }
+FACTORIES: dict[str, type] = {kind.__name__: kind for kind in (list, set, dict, int, float)}
+"""Those that a defaultdict keeps. With any other, it comes back as a dict."""
 
 
 class UnsaveableError(InputError, TypeError):
@@ -59,6 +61,9 @@ def encode(value: Any, arrays: dict[str, np.ndarray], path: str = "") -> Any:
             return {name: each(vars(value))}
     if (fields := fields_of(value)) is not None:
         return {"record": [type_name(value), each(fields)]}
+    if isinstance(value, defaultdict) and value.default_factory in FACTORIES.values():
+        factory: Any = value.default_factory
+        return {"default-dict": [factory.__name__, encode(dict(value), arrays, path)]}
     if type(value) is dict and all(isinstance(key, str) for key in value):
         return {"dict": each(value)}
     for name, kind in MAPPINGS.items():
@@ -73,7 +78,8 @@ def encode(value: Any, arrays: dict[str, np.ndarray], path: str = "") -> Any:
             return {name: [encode(part, arrays, f"{path}/{at}") for at, part in enumerate(listed)]}
     raise UnsaveableError(
         f"{path} cannot be saved: it is a {type(value).__name__}, and a state should hold arrays, "
-        "numbers and text in dicts, lists, tuples, named tuples and dataclasses"
+        "numbers and text in dicts, lists, tuples, named tuples and dataclasses; for NNX's, see "
+        "nnx.to_pure_dict"
     )
 
 
@@ -95,6 +101,7 @@ def decode(tree: Any, arrays: dict[str, np.ndarray]) -> Any:
         "enum": lambda parts: types.member(*parts),
         "record": lambda parts: types.record(parts[0], each(parts[1])),
         "csr": lambda nodes: _checked_csr(**each(nodes)),
+        "default-dict": lambda parts: defaultdict(FACTORIES[parts[0]], decoded(parts[1])),
         "dict": each,
     }
 

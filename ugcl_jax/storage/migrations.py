@@ -47,6 +47,10 @@ _DEFAULTS: dict[str, Table] = {
     "gesn-lwf": {"distillation": 1.0, "temperature": 2.0},
     "er-gnn": {"memory_per_class": 100, "selection": "mean-feature"},
 }
+_SOMETIMES_ABSENT: Table = {"readout": "linear", "importance_samples": 256, "margin": 0.5}
+_SOMETIMES_ABSENT |= {"topology_weight": 1.0, "sparsity": 1e-4}
+"""Keys that format 1 gained after its first files were written."""
+
 _RANDOM_FEATURES = {"graphs": 640, "nodes": 1280, "nodes-in-graphs": 2048}
 _RESERVOIR_KEYS = "units", "spectral_radius", "input_scale", "tolerance", "max_steps"
 _EXACT = {"type": "exact-readout", "solver": "lda", "standardise": False, "sample_size": 2048}
@@ -71,7 +75,7 @@ def migrated(manifest: Table) -> Table:
         return manifest
     about, content = manifest["about"], manifest["content"]
     if "method" in about:
-        method, settings = about["method"], about["settings"]
+        method, settings = about["method"], _SOMETIMES_ABSENT | about["settings"]
         settings = settings | effective_settings(method, settings["scenario"], settings)
         architecture = _architecture(method, settings)
         about = about | {"settings": settings, "architecture": architecture, "hashes_edges": False}
@@ -87,15 +91,19 @@ def effective_settings(method: str, scenario: str, settings: Table) -> Table:
         return settings
     boxes = 32 if method == "gesn-replay" and scenario == "nodes-in-graphs" else 1
     temperature = settings.get("temperature") or 4.0
-    defaults = {
-        "softmax": "seen",
-        "memory": 1000 if settings.get("memory_per_class") is None else None,
-        "selection": "random",
-        "replay_size": boxes * settings.get("batch_size", 0),
-        "temperature": temperature,
-        "distillation": temperature**2,
-        "random_features": _RANDOM_FEATURES[scenario],
-    } | _DEFAULTS.get(method, {})
+    defaults = (
+        _SOMETIMES_ABSENT
+        | {
+            "softmax": "seen",
+            "memory": 1000 if settings.get("memory_per_class") is None else None,
+            "selection": "random",
+            "replay_size": boxes * settings.get("batch_size", 0),
+            "temperature": temperature,
+            "distillation": temperature**2,
+            "random_features": _RANDOM_FEATURES[scenario],
+        }
+        | _DEFAULTS.get(method, {})
+    )
     values = defaults | {key: value for key, value in settings.items() if value is not None}
     unread = _UNREAD[scenario] | (
         {"coverage_distance"} if values["selection"] != "coverage" else set()

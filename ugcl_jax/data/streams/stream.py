@@ -151,6 +151,14 @@ def make_stream(
     return stream
 
 
+def resolved_options(stream: Stream) -> StreamOptions:
+    """The stream's options, with the defaults that its scenario has decided filled in."""
+    dataset, options = stream.dataset, stream.options
+    is_seeded = options.folds is None and not _has_own_split(dataset, options)
+    shares = _seeded_shares(dataset, options) if is_seeded else {}
+    return options.model_copy(update={"metric": stream.metric, **shares})
+
+
 def natural_order(names: Iterable[str]) -> list[str]:
     """Sorted, with numbers as numbers and before words."""
     return sorted(names, key=lambda name: (_number(name) is None, _number(name) or 0, name))
@@ -222,14 +230,23 @@ def _split(
 ) -> tuple[np.ndarray, str]:
     if options.folds is not None:
         return fold_split(dataset, used, options.folds, fold, seed), f"{options.folds} seeded folds"
-    if dataset.split is not None and options.split == "auto":
+    if _has_own_split(dataset, options):
         share = options.valid_share or (GIVEN_VALID_SHARE if options.score_on == "valid" else 0)
         return given_split(dataset, used, share, seed), "the data's own"
-    rules = STREAM_RULES[dataset.scenario]
-    shares = options.valid_share, options.test_share
-    valid, test = (rules.held_out_share if share is None else share for share in shares)
-    note = f"seeded {100 * (1 - valid - test):g}/{100 * valid:g}/{100 * test:g} by {rules.split_by}"
+    valid, test = _seeded_shares(dataset, options).values()
+    split_by = STREAM_RULES[dataset.scenario].split_by
+    note = f"seeded {100 * (1 - valid - test):g}/{100 * valid:g}/{100 * test:g} by {split_by}"
     return random_split(dataset, used, (valid, test), seed), note
+
+
+def _has_own_split(dataset: Dataset, options: StreamOptions) -> bool:
+    return dataset.split is not None and options.split == "auto"
+
+
+def _seeded_shares(dataset: Dataset, options: StreamOptions) -> dict[str, float]:
+    usual = STREAM_RULES[dataset.scenario].held_out_share
+    given = {"valid_share": options.valid_share, "test_share": options.test_share}
+    return {key: usual if share is None else share for key, share in given.items()}
 
 
 def _number(text: str) -> float | None:

@@ -41,8 +41,8 @@ class Comparison:
         ap = method.mean("ap")
         if ap is None or method.uses_task_identity:
             return None
-        rivals = (m.mean("ap") for m in self.methods.values() if not m.uses_task_identity)
-        return 1 + sum(rival is not None and rival > ap + 1e-9 for rival in rivals)
+        scores = (m.mean("ap") for m in self.methods.values() if not m.uses_task_identity)
+        return 1 + sum(other is not None and other > ap + 1e-9 for other in scores)
 
 
 def read_comparisons(folders: Iterable[str | Path]) -> list[Comparison]:

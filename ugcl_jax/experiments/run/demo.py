@@ -3,7 +3,8 @@
 from typing import Any
 
 from ugcl_jax.data.catalogue import BUNDLED
-from ugcl_jax.experiments.config import Config, read_config
+from ugcl_jax.experiments.config.reading import read_config
+from ugcl_jax.experiments.config.tables import Config
 
 METHODS = "finetune", "er-gs-ls", "gesn-slda", "analytic"
 

@@ -86,11 +86,12 @@ def identity_of(config: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
     digest = hashlib.sha256(graph_hashes(dataset.graphs.without_edge_data()).tobytes())
     for column in (dataset.labels, dataset.split, dataset.task, dataset.groups):
         digest.update(repr(None if column is None else np.asarray(column).tolist()).encode())
+    edges = graph_hashes(dataset.graphs) if dataset.graphs.has_edge_data else np.zeros(0)
     files = filter(None, (method_file(method["name"]) for method in config["methods"]))
     return {
         "config": config,
         "data": digest.hexdigest(),
-        "edges": hashlib.sha256(graph_hashes(dataset.graphs).tobytes()).hexdigest(),
+        "edges": hashlib.sha256(edges.tobytes()).hexdigest(),
         "scenario": dataset.scenario,
         "version": __version__,
         "files": {str(file): hashlib.sha256(file.read_bytes()).hexdigest() for file in files},

@@ -18,9 +18,9 @@ from ugcl_jax import metrics
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.limits import check_classes
 from ugcl_jax.data.load import load
-from ugcl_jax.data.streams.stream import Stream, make_stream
+from ugcl_jax.data.streams.stream import Stream, make_stream, resolved_options
 from ugcl_jax.errors import InputError, TrainingError
-from ugcl_jax.experiments.config import Config
+from ugcl_jax.experiments.config.tables import Config
 from ugcl_jax.experiments.report.pooling import compare
 from ugcl_jax.experiments.results import (
     REPORT,
@@ -98,6 +98,7 @@ def experiment_of(
         if not isinstance(learners[method.label], Learner):
             raise InputError(f"the method {method.name} must return a Learner, as `trained` does")
         effective[method.label] = method.recipe.effective(settings)
+    config = config.model_copy(update={"stream": resolved_options(next(iter(streams.values())))})
     return Experiment(config.as_table(dataset.scenario), dataset, streams, learners, effective)
 
 

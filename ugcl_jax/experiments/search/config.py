@@ -9,14 +9,8 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 from ugcl_jax.errors import InputError
-from ugcl_jax.experiments.config import (
-    Config,
-    Method,
-    Seed,
-    check_learner_table,
-    listed_seeds,
-    read_config,
-)
+from ugcl_jax.experiments.config.reading import listed_seeds, read_config
+from ugcl_jax.experiments.config.tables import Config, Method, Seed, check_learner_table
 from ugcl_jax.methods.settings import Settings, as_toml
 from ugcl_jax.validation import validated
 
@@ -187,4 +181,4 @@ def _range(kind: type[Settings], table: str, key: str, given: _WrittenRange) -> 
 def _setting(kind: type[Settings], table: str, key: str, value: Any) -> Any:
     """`value` as a config would spell it."""
     settings = check_learner_table({key: value}, table, kind)
-    return as_toml(settings.model_dump(mode="json", include={key}))[key]
+    return as_toml(settings.model_dump(mode="json", include={key}), kind)[key]

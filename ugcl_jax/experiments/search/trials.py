@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ugcl_jax import metrics
 from ugcl_jax.data.streams.stream import Stream, make_stream
 from ugcl_jax.errors import InputError, TrainingError
-from ugcl_jax.experiments.config import Method
+from ugcl_jax.experiments.config.tables import Method
 from ugcl_jax.experiments.run.folder import identity_of
 from ugcl_jax.experiments.run.loop import run_stream
 from ugcl_jax.experiments.run.runner import Experiment, experiment_of, prepare

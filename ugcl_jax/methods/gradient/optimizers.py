@@ -36,7 +36,8 @@ def optimizer_factory(settings: OptimizerSettings, optimizer: Any = None) -> Opt
         return lambda layout, decays, steps: Partial(_OnTree(optimizer, layout))
     if not callable(optimizer):
         raise InputError(f"optimizer should {EXPECTED}, but is {described(optimizer)}")
-    if str(getattr(optimizer, "__module__", "")).startswith("optax."):
+    function = optimizer.func if isinstance(optimizer, partial) else optimizer
+    if str(getattr(function, "__module__", "")).startswith("optax."):
         # It would take the number of steps for its learning rate.
         raise InputError(f"optimizer should {EXPECTED}; call it, as in optax.adam(1e-3)")
     check_signature("optimizer, if it is no optax transformation,", optimizer, "steps")

@@ -237,7 +237,7 @@ def _transformed(
     branches, contexts, inputs = zip(*map(step.branch, shown), strict=True)
     step = Step(step.flat, step.number, branches, list(contexts), list(inputs))
     count = len(compiled.names)
-    expected = f"give a gradient of shape {gradient.shape}, and ({count},) values for its names"
+    expected = f"give a pair: a {gradient.shape} gradient, and ({count},) values for its names"
     demand = "a transform's rule", expected
     with blamed(*demand):
         result = compiled.rule(gradient, step, aux)

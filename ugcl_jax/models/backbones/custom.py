@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
@@ -10,7 +11,8 @@ import jax.numpy as jnp
 
 from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.batching import example_graph
-from ugcl_jax.graphs.padded import GraphsTuple, Plan, adjacency, dense_nodes
+from ugcl_jax.graphs.compiling import quick_jit
+from ugcl_jax.graphs.padded import GraphsTuple, Plan, adjacency, dense_nodes, node_mask
 from ugcl_jax.graphs.sparse import entry_dots
 from ugcl_jax.models.backbones.classifier import Classifier
 from ugcl_jax.models.checks import blamed, check_arrays, check_signature, checked_shape, described
@@ -82,7 +84,11 @@ class BackboneClassifier(Classifier):
             own = self.backbone.init(own_key, graph)
         check_arrays("a backbone's init", own)
         width = jax.eval_shape(self._states, own, graph).shape[1]
-        jax.eval_shape(self.training(key)._states, own, graph)
+        if not _stays_finite(self, own, graph, key):
+            raise InputError(
+                "the backbone should give finite states and gradients on padding nodes, whose "
+                "features are zero and which may have no edge; guard divisions, roots and maxima"
+            )
         body = {"backbone": own} | glorot(pooling_key, pooling_shapes(width))
         params = {"body": body, "head": empty_head(width)}
         jax.eval_shape(self.attention, params, graph)
@@ -122,6 +128,17 @@ class BackboneClassifier(Classifier):
                 states = self.backbone.train_apply(own, graph, self.dropout_key)
         checked_shape(*demand, lambda shape: shape[:-1] == graph.nodes.shape[:1], states)
         return states.astype(jnp.float32)
+
+
+@partial(quick_jit, static_argnums=0)
+def _stays_finite(network: BackboneClassifier, own: Any, graph: GraphsTuple, key: Any) -> Any:
+    """Whether a training step on an example, whose real nodes get ordinary features, is finite."""
+    real = node_mask(graph)[:, None]
+    features = real * jax.random.uniform(key, graph.nodes.shape, minval=0.5)
+    graph = graph._replace(nodes=features)
+    states, pull_back = jax.vjp(lambda own: network.training(key)._states(own, graph), own)
+    leaves = jax.tree.leaves((states, pull_back(real * jnp.ones_like(states))))
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
 
 
 def as_classifier(network: Any, classifies_graphs: bool) -> Classifier:

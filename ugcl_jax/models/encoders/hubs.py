@@ -22,7 +22,7 @@ HUB_DEGREE = 10
 
 def hub_mask(graphs: GraphSet) -> np.ndarray:
     """(N,) true for hubs. A node's own edges decide, so node order and batch company do not."""
-    return abs(graphs.adjacency) @ np.ones(graphs.node_count, np.float32) >= HUB_DEGREE
+    return graphs.absolute_adjacency() @ np.ones(graphs.node_count, np.float32) >= HUB_DEGREE
 
 
 def with_hubs(packed: Packed, is_hub: np.ndarray) -> Packed:

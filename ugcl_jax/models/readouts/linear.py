@@ -69,6 +69,9 @@ def ridge(moments: Moments, shrinkage: Any, targets: int = 0) -> tuple[Any, Any]
 
 def _solve(scatter: Any, right: Any, shrinkage: Any, fallback: Any) -> Any:
     """Where each class is a single point the scatter is zero, and `fallback` stands in for m."""
+    is_known = not isinstance(shrinkage, jax.core.Tracer)
+    if isinstance(shrinkage, str) or (is_known and not shrinkage >= 0):
+        raise InputError(f"shrinkage is {shrinkage!r}, but should be a number of at least 0")
     xp = array_module(scatter, shrinkage)
     size = xp.trace(scatter) / len(scatter)
     size = xp.where(size > 1e-12 * fallback, size, xp.where(fallback > 0, fallback, 1))

@@ -39,7 +39,7 @@ class Moments:
     @property
     def means(self) -> Any:
         """(C, D) each class's mean."""
-        return self.origin + self.offsets
+        return self.origin[..., None, :] + self.offsets
 
     @property
     def centre(self) -> Any:
@@ -49,11 +49,12 @@ class Moments:
     @property
     def centred_means(self) -> Any:
         """(C, D) `means` less `centre`, without the rounding of either."""
-        return self.offsets - self._shift
+        return self.offsets - self._shift[..., None, :]
 
     @property
     def _shift(self) -> Any:
-        return (self.counts[:, None] * self.offsets).sum(axis=0) / _or_one(self.counts.sum())
+        total = _or_one(self.counts.sum(axis=-1, keepdims=True))
+        return (self.counts[..., None] * self.offsets).sum(axis=-2) / total
 
     def update(self, x: Any, labels: Any) -> "Moments":
         """These moments with more vectors of their classes."""
@@ -75,18 +76,19 @@ def moments_of(x: Any, labels: Any, classes: int | Sequence[str]) -> Moments:
 
     Args:
         x: (K, D) vectors.
-        labels: (K,) class numbers, or -1 for a row that does not count, such as padding.
+        labels: (K,) class numbers, or -1 for a row that does not count, such as padding. Under
+            `jit`, a number beyond the classes does not count either; elsewhere it is an error.
         classes: their number, or their names, by which moments then merge.
     """
+    names = _names_of(classes)
+    count: Any = classes if names is None else len(names)
     xp = array_module(x, labels)
     x, labels = xp.asarray(x), xp.asarray(labels)
     x = x.astype(np.float64 if xp is np else jnp.promote_types(x.dtype, np.float32), copy=False)
-    names = None if isinstance(classes, Integral) else tuple(classes)  # type: ignore[arg-type]
-    count: Any = classes if names is None else len(names)
     _check_labels(x, labels, count)
     members = (xp.arange(count)[:, None] == labels).astype(x.dtype)
     counts, real = members.sum(axis=1), members.any(axis=0)[:, None]
-    origin = xp.where(real, x, 0).sum(axis=0) / _or_one(counts.sum())
+    origin = _typical_row(xp, x, real[:, 0])
     centred = xp.where(real, x - origin, 0)
     with jax.default_matmul_precision("float32"):
         offsets = members @ centred / _or_one(counts)[:, None]
@@ -165,10 +167,30 @@ def _aligned(first: Moments, second: Moments) -> tuple[Moments, Moments]:
     return spread(first, own[0]), spread(second, own[1])
 
 
+def _typical_row(xp: Any, x: Any, real: Any) -> Any:
+    """A row as it is, since a compiler may round a computed mean differently in each use."""
+    if not len(x):
+        return xp.zeros(x.shape[1], x.dtype)
+    sums = xp.where(real, x.sum(axis=1), 0)
+    distances = xp.where(real, abs(sums - sums.sum() / _or_one(real.sum())), np.inf)
+    return xp.where(real.any(), x[distances.argmin()], 0)
+
+
+def _names_of(classes: Any) -> tuple[str, ...] | None:
+    if isinstance(classes, Integral):
+        return None
+    if isinstance(classes, jax.Array) or len(set(classes)) < len(classes):
+        raise InputError(
+            "classes should be a Python integer or distinct names, and static under jit, "
+            f"but is {classes!r}"
+        )
+    return tuple(classes)
+
+
 def _check_labels(x: Any, labels: Any, count: int) -> None:
     if x.ndim != 2 or labels.shape != x.shape[:1] or (len(x) and labels.dtype.kind not in "iub"):
         raise InputError(
-            "moments_of needs (K, D) vectors and (K,) integer labels, but got "
+            "moments_of needs (K, D) vectors and (K,) class numbers, but got "
             f"{x.shape} and {labels.shape} of {labels.dtype}"
         )
     if not isinstance(labels, jax.core.Tracer) and np.any(np.asarray(labels) >= count):

@@ -14,11 +14,11 @@ import numpy as np
 
 from ugcl_jax.graphs.devices import over_shards
 from ugcl_jax.graphs.padded import Batch
-from ugcl_jax.methods.gradient import importance
 from ugcl_jax.methods.gradient.branches import Stage
-from ugcl_jax.methods.gradient.importance import Measure, mean_importance
 from ugcl_jax.methods.gradient.layout import ParameterLayout
 from ugcl_jax.methods.gradient.step import Step, batch_of
+from ugcl_jax.methods.gradient.strategies import importance
+from ugcl_jax.methods.gradient.strategies.importance import Measure, mean_importance
 from ugcl_jax.methods.gradient.strategy import Strategy
 from ugcl_jax.methods.gradient.training import Transform
 from ugcl_jax.methods.settings import PenaltySettings, Settings

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.units import UNITS
 from ugcl_jax.methods.gradient import terms
-from ugcl_jax.methods.gradient.gem import gem
-from ugcl_jax.methods.gradient.penalties import ewc, mas, twp
+from ugcl_jax.methods.gradient.strategies.gem import gem
+from ugcl_jax.methods.gradient.strategies.penalties import ewc, mas, twp
 from ugcl_jax.methods.gradient.strategy import Strategy
 from ugcl_jax.methods.memory.buffer import (
     BUFFER_DEFAULTS,
