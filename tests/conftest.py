@@ -3,6 +3,9 @@ from collections import namedtuple
 from pathlib import Path
 
 import pytest
+from quick import compile_quickly
+
+compile_quickly()
 
 Outcome = namedtuple("Outcome", "status out err")
 
@@ -17,9 +20,15 @@ def real_data():
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Commands that the tests start share compiled programs, and leave the user's cache alone."""
+    """All the tests' processes share compiled programs, and leave the user's cache alone."""
+    import jax
+
+    root = tmp_path_factory.getbasetemp()
+    cache = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache"
+    jax.config.update("jax_compilation_cache_dir", str(cache / "tests"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("UGCL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("UGCL_CACHE", str(cache))
         yield
 
 

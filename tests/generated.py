@@ -175,3 +175,17 @@ def start_ugcl(*arguments, **options):
     return subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
     )
+
+
+def edge_dataset(scenario, classes=CLASSES[:4], each=16, seed=0):
+    """Data in which only the edges' features give each class away, beside a far-off column."""
+    rng = np.random.default_rng(seed)
+    numbers = rng.permutation(np.repeat(np.arange(len(classes)), each))
+    edges = np.arange(2 * len(numbers)).reshape(-1, 2)
+    marks = np.c_[np.eye(len(classes))[numbers], rng.normal(1e4, 100, len(numbers))]
+    labels = np.array(classes, object)[numbers if scenario == "graphs" else numbers.repeat(2)]
+    sizes = {"graphs": [2] * len(numbers), "nodes-in-graphs": [8] * (len(numbers) // 4)}
+    features = np.ones((edges.size, 1))
+    return from_arrays(
+        edges, features, labels, sizes=sizes.get(scenario), scenario=scenario, edge_features=marks
+    )

@@ -5,22 +5,29 @@ import sys
 
 import jax
 import numpy as np
+import optax
 from generated import CLASSES, QUICK, SCENARIOS, easy_dataset, random_graphs
+from own_parts import LINEN
+from quick import compile_quickly
 from steps import arguments, gradient_and_terms, second_task, transformed
 
 import ugcl_jax as ugcl
 from ugcl_jax.cli import backend
 
+compile_quickly()
 backend.start(distributed="UGCL_COORDINATOR" in os.environ)
 results = {"devices": jax.device_count()}
-for scenario in SCENARIOS:
+# A cluster runs the programs of one process's devices, so a few of them are enough there.
+is_alone = jax.process_count() == 1
+for scenario in SCENARIOS if is_alone else ["nodes"]:
     # Batches of 7 and 5 leave four devices with uneven shards, and one with none.
     step = gradient_and_terms(*arguments(*second_task(scenario)))
     results[f"{scenario} gradient"], results[f"{scenario} terms"] = step
 
-sources, flat, transform = transformed("gem")
-step = gradient_and_terms(*arguments(sources, flat), transform=transform)
-results["gem gradient"], results["gem violations"] = step
+if is_alone:
+    sources, flat, transform = transformed("gem")
+    step = gradient_and_terms(*arguments(sources, flat), transform=transform)
+    results["gem gradient"], results["gem violations"] = step
 
 graphs = random_graphs([200] * 100 + [0, 5000])
 items = ugcl.Items("graphs", graphs, np.arange(102), np.array(list("ab" * 51)))
@@ -28,5 +35,11 @@ reservoir = ugcl.make_learner("gesn-slda", **QUICK)
 results |= reservoir.learn(reservoir.init(0), items)[0].extras["moments"]
 
 stream = ugcl.make_stream(easy_dataset("graphs", CLASSES[:4]))
-results["ap"] = ugcl.run_stream(ugcl.make_learner("er-gs-ls", **QUICK), stream).ap
+parts = {"twp": {"network": LINEN}, "gesn-replay": {"encoder": LINEN}} if is_alone else {}
+for method, part in (parts | {"er-gs-ls": {"network": LINEN}}).items():
+    settings = QUICK | {"epochs": 2, "batch_size": 7, "sparsity": 0}
+    learner = ugcl.make_learner(method, optimizer=optax.sgd(0.1, 0.5), **part, **settings)
+    results[method] = learner.score(ugcl.run_stream(learner, stream).state, stream.task(0))
+learner = ugcl.make_learner("gesn-replay", **QUICK)
+results["ap"] = ugcl.run_stream(learner, stream).ap
 np.savez(f"{sys.argv[1]}/{jax.process_index()}.npz", **results)

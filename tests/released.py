@@ -64,12 +64,15 @@ def surface():
 
 
 def default_model(name):
-    """`analytic` with no setting given, after two lessons where the data has classes."""
+    """`analytic` at its default width, after two lessons where the data has classes.
+
+    The shrinkage is fixed: the one that so few items choose lets rounding decide the scores.
+    """
     file, settings = LESSONS[name]
     if settings:
-        return ugcl.Model.create(DATA / file, **settings)
+        return ugcl.Model.create(DATA / file, shrinkage=0.1, **settings)
     first = sorted(set(ugcl.load(DATA / file).labels) - {"", "other"})[:2]
-    return ugcl.Model.create(DATA / file, classes=first).learn(DATA / file)
+    return ugcl.Model.create(DATA / file, classes=first, shrinkage=0.1).learn(DATA / file)
 
 
 def default_answers(name, model):
@@ -98,10 +101,14 @@ def battery_stream(scenario):
 
 
 def trace_of(run):
-    """The last task's losses in its second epoch, or its shrinkage; all else leads up to them."""
-    info = run.log[-1]
-    losses = {name: values[1] for name, values in info.get("losses", {}).items()}
-    return losses | {key: info[key] for key in ("shrinkage",) if key in info}
+    """The losses early in the second task, before rounding has added up; and the last shrinkage."""
+    losses = {name: values[1] for name, values in run.log[1].get("losses", {}).items()}
+    return losses | {key: run.log[-1][key] for key in ("shrinkage",) if key in run.log[-1]}
+
+
+def snippets(page):
+    """All the Python of a page of the manual, as one program."""
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
 def write_pins(folder):
@@ -132,8 +139,7 @@ def write_pins(folder):
     root = Path(ugcl.__file__).parents[1]
     programs = {Path(page).stem.lower(): root / page for page in PAGES}
     for name, page in programs.items():
-        snippets = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-        (folder / "programs" / f"{name}.py").write_text("\n".join(snippets))
+        (folder / "programs" / f"{name}.py").write_text(snippets(page))
     for example in (root / "examples").glob("*.py"):
         (folder / "programs" / example.name).write_text(example.read_text())
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from generated import molecule_rows, write_csv
+from released import snippets
 
 import ugcl_jax
 from ugcl_jax import api
@@ -17,9 +18,9 @@ ROOT = Path(__file__).parents[1]
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/extending.md"])
 def test_the_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert snippets
-    exec("\n".join(snippets), {})
+    program = snippets(ROOT / page)
+    assert "import ugcl_jax" in program
+    exec(program, {})
 
 
 def test_the_readmes_commands_run(ugcl, tmp_path, monkeypatch):

@@ -1,13 +1,16 @@
 """What earlier releases saved must open whole. The files under `saved/` are never made again."""
 
 import csv
+import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tomli_w
 
 from ugcl_jax import Model
+from ugcl_jax.experiments.report import read_comparisons
 from ugcl_jax.storage import files as storage
 
 SAVED = Path(__file__).parent / "saved"
@@ -49,6 +52,31 @@ def test_a_saved_run_opens_and_its_config_is_still_understood(folder, ugcl, tmp_
     )
     repeated = storage.load(tmp_path / "checkpoint.json")[0]["finished"][0]
     assert repeated["matrix"] == about["finished"][0]["matrix"]
+
+
+# Format 1's own run lacks scores that its release recorded, so a run of that release stands in.
+@pytest.mark.parametrize("saved", ["release-0.1.0", "format-2"])
+def test_a_saved_run_resumes_to_the_result_of_an_unbroken_one(saved, ugcl, tmp_path):
+    copy = shutil.copytree(SAVED / saved / "run", tmp_path / "run")
+    shutil.copytree(SAVED / "format-1" / "data", tmp_path / "data")
+    assert ugcl("run", copy / "config.toml", "--out", tmp_path / "unbroken").status == 0
+    changed = ugcl("run", copy / "config.toml", "--out", copy, "--set", "replay_size=3")
+    assert "another config" in changed.err
+    assert ugcl("run", copy / "config.toml", "--out", copy).status == 0
+    resumed, unbroken = (
+        storage.load(f / "checkpoint.json")[0] for f in (copy, tmp_path / "unbroken")
+    )
+    assert [r["matrix"] for r in resumed["finished"]] == [r["matrix"] for r in unbroken["finished"]]
+
+
+@pytest.mark.parametrize("folder", sorted(SAVED.glob("format-*/finished")))
+def test_a_finished_run_pools_with_todays(folder, ugcl, tmp_path):
+    config = json.loads((folder / "results.json").read_text())["config"]
+    config["data"]["source"] = str(folder.parent / "data" / "molecules.csv")
+    (tmp_path / "c.toml").write_text(tomli_w.dumps(config))
+    assert ugcl("run", tmp_path / "c.toml", "--seed", 9, "--out", tmp_path / "new").status == 0
+    (comparison,) = read_comparisons([folder, tmp_path / "new"])
+    assert [len(method.runs) for method in comparison.methods.values()] == [3, 3]
 
 
 @pytest.mark.parametrize("folder", sorted(SAVED.glob("format-*/finished")))

@@ -3,16 +3,17 @@
 import errno
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from generated import molecule_rows, write_csv
 
 from ugcl_jax import Learner, State
-from ugcl_jax.methods.recipes import RECIPES
+from ugcl_jax.methods.builtin import RECIPES
 
 SAVED = Path(__file__).parents[1] / "saved" / "format-1" / "models" / "molecules_gesn-slda"
-SEARCH = 'methods = ["er"]\n[data]\nsource = "a.csv"\n[search.space]\nbeta = [1, 0.5]\n'
+SEARCH = 'methods = ["er"]\n[data]\nsource = "a.csv"\n[search.space]\nalpha = [1, 0.5]\n'
 
 
 @pytest.fixture(autouse=True)
@@ -27,8 +28,10 @@ def interrupted_work(tmp_path, monkeypatch):
     Path("search.toml").write_text(SEARCH)
     shutil.copytree(SAVED, "m")
     Path("m/.lock").touch()
+    learner = Learner(State, interrupt, None, interrupt)
     for method in ("er", "gesn-slda"):
-        monkeypatch.setitem(RECIPES, method, lambda _: Learner(State, interrupt, None, interrupt))
+        stopped = replace(RECIPES[method], build=lambda *_, **parts: learner)
+        monkeypatch.setitem(RECIPES, method, stopped)
 
 
 def files():

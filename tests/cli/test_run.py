@@ -231,28 +231,24 @@ def test_a_closed_pipe_gives_no_traceback(table):
     os.close(writer)
 
 
-def test_in_the_demo_only_finetuning_forgets(ugcl, tmp_path):
-    assert ugcl("demo", "--out", tmp_path).status == 0
+def run_at_full_speed(*arguments):
+    """Real data is more work than compiling, so it gets a process with the usual optimisations."""
+    process = start_ugcl(*arguments)
+    errors = process.communicate()[1]
+    assert process.returncode == 0, errors
+
+
+def test_in_the_demo_only_finetuning_forgets(tmp_path):
+    run_at_full_speed("demo", "--out", tmp_path)
     ap = {name: method["ap"] for name, method in results_in(tmp_path)["methods"].items()}
     assert ap["finetune"] + 10 < min(ap["er-gs-ls"], ap["gesn-slda"])
     assert ap["analytic"] > 95
     assert "flag withheld" in results_in(tmp_path)["protocol"]["features"]["source"]
 
 
-def test_real_enzymes_reach_their_figures(ugcl, real_data, tmp_path):
-    config = CONFIGS / "enzymes.toml"
-    ugcl(
-        "run",
-        config,
-        "--method",
-        "er-gs-ls",
-        "--method",
-        "analytic",
-        "--seeds",
-        2,
-        "--out",
-        tmp_path,
-    )
+def test_real_enzymes_reach_their_figures(real_data, tmp_path):
+    chosen = "--method", "er-gs-ls", "--method", "analytic"
+    run_at_full_speed("run", CONFIGS / "enzymes.toml", *chosen, "--seeds", 2, "--out", tmp_path)
     methods = results_in(tmp_path)["methods"]
     assert methods["er-gs-ls"]["ap"] > 35
     assert methods["analytic"]["ap"] > 55

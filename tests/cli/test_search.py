@@ -13,7 +13,7 @@ from ugcl_jax.experiments.run import runner
 from ugcl_jax.experiments.search import samplers
 from ugcl_jax.experiments.search.config import Range, read_search
 from ugcl_jax.experiments.search.trials import prepare_search
-from ugcl_jax.methods.recipes import RECIPES
+from ugcl_jax.methods.builtin import RECIPES
 
 DATA = '[data]\nsource = "net"\n'
 TWO_POINTS = "[search.space]\nbeta = [1, 0.5]\n"

@@ -10,7 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ugcl_jax import InputError, Model
-from ugcl_jax.experiments.config import TABLES, parse_changes, read_config
+from ugcl_jax.experiments.config.changes import parse_changes
+from ugcl_jax.experiments.config.reading import read_config
+from ugcl_jax.experiments.config.tables import TABLES
 from ugcl_jax.experiments.search.config import read_search
 from ugcl_jax.storage import files as storage
 

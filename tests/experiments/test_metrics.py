@@ -3,7 +3,7 @@ import pytest
 from sklearn import metrics as reference
 
 from ugcl_jax import metrics
-from ugcl_jax.estimator.evaluation import class_scores, target_scores
+from ugcl_jax.metrics import class_scores, number_scores
 
 NAMES = np.array(["a", "b", "c", "other"], object)
 TRUTH, ANSWERS = NAMES[np.random.default_rng(0).choice(4, (2, 200), p=[0.1, 0.2, 0.3, 0.4])]
@@ -34,7 +34,7 @@ def test_regression_scores_match_scikit_learn():
         "mae": reference.mean_absolute_error(truth, answers),
         "r2": reference.r2_score(truth, answers),
     }
-    assert target_scores(truth.astype(str).astype(object), answers) == pytest.approx(expected)
+    assert number_scores(truth, answers) == pytest.approx(expected)
 
 
 def test_ap_and_af_leave_out_tasks_without_test_items():

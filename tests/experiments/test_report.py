@@ -15,7 +15,7 @@ from generated import molecule_rows, write_csv
 from markdown_it import MarkdownIt
 
 from ugcl_jax.errors import UgclWarning
-from ugcl_jax.experiments.config import read_config
+from ugcl_jax.experiments.config.reading import read_config
 from ugcl_jax.experiments.report import charts, read_comparisons
 from ugcl_jax.experiments.run import pictures
 from ugcl_jax.experiments.run.runner import prepare, run_experiment
@@ -149,7 +149,7 @@ def test_a_seed_with_two_results_is_named(write):
 def test_labels_neither_merge_different_methods_nor_vanish(write):
     write("a", method("er", {0: 40.0}, memory=20), method("er", {0: 40.0}, "twin", memory=20))
     write("b", method("er", {1: 20.0}))
-    assert aps_in("a", "b") == [{"er (memory=20)": [40], "twin": [40], "er (memory=default)": [20]}]
+    assert aps_in("a", "b") == [{"er (memory=20)": [40], "twin": [40], "er (memory=1000)": [20]}]
 
 
 def test_a_users_method_counts_by_its_files_content_and_not_its_path(real_run, tmp_path):
@@ -177,6 +177,7 @@ def test_a_users_method_counts_by_its_files_content_and_not_its_path(real_run, t
 )
 def test_different_protocols_are_ranked_apart_and_told_apart(write, change, hint):
     own = {"split": {"rule": "the data's own", "train": 1, "valid": 1, "test": 1}}
+    own["stream"] = {"valid_share": None}
     write("a", method("er", {0: 10.0}), **own)
     write("b", method("er", {1: 20.0}), **own | change)
     assert aps_in("a", "b") == [{"er": [10]}, {"er": [20]}]

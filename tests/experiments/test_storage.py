@@ -1,18 +1,28 @@
 import errno
 import json
+import math
 import os
 import subprocess
 import sys
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import struct
+from flax.core import FrozenDict
 from generated import assert_same, easy_dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 
 from ugcl_jax import InputError, State
+from ugcl_jax.models.encoders.reservoir import Status
 from ugcl_jax.storage import files as storage
 
 OLD, NEW = {"values": np.arange(5.0)}, {"values": np.arange(9.0)}
@@ -40,6 +50,66 @@ def test_a_state_comes_back_to_the_bit(path):
     np.testing.assert_array_equal(loaded.extras["fortran"], extras["fortran"], strict=True)
     assert (loaded.classes, loaded.extras["scalar"].shape) == (("007", "é"), ())
     assert len(list(path.parent.iterdir())) == 2
+
+
+class Mine(NamedTuple):
+    key: Any
+    optimizer: Any
+
+
+@struct.dataclass
+class Frozen:
+    values: Any
+    size: int = struct.field(pytree_node=False)
+
+
+def test_a_users_state_comes_back_with_its_types(path):
+    params = {"w": jnp.ones((2, 3)), 7: jnp.ones(2, jnp.bfloat16)[0]}
+    optimizer = optax.MultiSteps(optax.inject_hyperparams(optax.adamw)(1e-3), 2)
+    state = {
+        "mine": Mine(jax.random.key(3), optimizer.init({"w": params["w"]})),
+        "frozen": Frozen(FrozenDict({"inner": {"w": params["w"]}}), 3),
+        "others": [
+            params,
+            {("a", 1): {2}},
+            Counter("aab"),
+            defaultdict(list, a=[1]),
+            np.float32(2),
+            -math.inf,
+            Status(1),
+        ],
+    }
+    storage.save(path, {}, state)
+    loaded = storage.load(path)[1]
+    assert repr(loaded) == repr(state)
+    assert jax.tree.structure(loaded["mine"]) == jax.tree.structure(state["mine"])
+    assert (
+        optimizer.update({"w": params["w"]}, loaded["mine"].optimizer, {"w": params["w"]})[
+            1
+        ].mini_step
+        == 1
+    )
+
+
+def test_a_type_is_neither_imported_nor_constructed_and_a_missing_one_is_named(path):
+    @dataclass
+    class Loud:
+        value: int
+
+        def __post_init__(self):
+            calls.append(self.value)
+
+    calls = []
+    storage.save(path, {}, Loud(1))
+    assert (storage.load(path)[1].value, calls) == (1, [1])
+    Loud.__module__ = "this"
+    storage.save(path, {}, Loud(2))
+    Loud.__module__ = __name__
+    with pytest.raises(InputError, match=r"Loud of this, which is not defined"):
+        storage.load(path)
+    assert "this" not in sys.modules
+    with pytest.raises(InputError, match="/step cannot be saved: it is a function"):
+        storage.save(path, {}, {"step": lambda: 0})
 
 
 @pytest.mark.parametrize("failing_write", [1, 2])

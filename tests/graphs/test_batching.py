@@ -7,7 +7,8 @@ from scipy import sparse
 from ugcl_jax import to_graphs_tuple
 from ugcl_jax.graphs.batching import batches, bucket
 from ugcl_jax.graphs.collection import GraphSet
-from ugcl_jax.graphs.hashing import graph_hashes, quotient, row_hashes
+from ugcl_jax.graphs.hashing import graph_hashes, row_hashes
+from ugcl_jax.graphs.quotient import quotient
 from ugcl_jax.graphs.sampling import in_degrees, neighbourhoods, receptive_field
 from ugcl_jax.graphs.units import feeds
 

@@ -9,8 +9,9 @@ from steps import arguments, gradient_and_terms, second_task, step_gradient, tra
 import ugcl_jax as ugcl
 from ugcl_jax.graphs.batching import batches
 from ugcl_jax.graphs.spectral import spectral_radius
-from ugcl_jax.methods.gradient import importance, step, training
+from ugcl_jax.methods.gradient import step, training
 from ugcl_jax.methods.gradient.optimizers import optimizer_factory
+from ugcl_jax.methods.gradient.strategies import importance
 from ugcl_jax.models.backbones import inference
 from ugcl_jax.models.encoders.random_features import (
     DiffusionFeatures,
