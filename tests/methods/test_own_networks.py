@@ -9,9 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
-from generated import CLASSES, QUICK, SCENARIOS, as_jraph, assert_same, easy_dataset, random_graphs
-from own_parts import LINEN, JraphConvolution, Linen, Nnx, no_params
+from generated import CLASSES, QUICK, as_jraph, assert_same, easy_dataset, random_graphs
+from own_parts import (
+    LINEN,
+    JraphConvolution,
+    Linen,
+    assert_drops_half_in_training,
+    assert_learns_with_dropout,
+    no_params,
+)
 from scipy.sparse import csr_array
 from steps import arguments, gradient_and_terms, second_task
 
@@ -63,27 +69,8 @@ def test_a_strategy_by_name_is_that_methods(method, monkeypatch):
     assert (named[0].softmax == "task") == (composed[0].softmax == "task")
 
 
-@pytest.mark.parametrize(
-    "module",
-    [
-        Linen(0.3),
-        Nnx(5, nnx.Rngs(0), 0.3),
-        lambda graph, rngs: Nnx(graph.nodes.shape[1], rngs, 0.3),
-    ],
-    ids=["linen", "nnx", "nnx built for the data"],
-)
-def test_a_module_learns_with_dropout_in_training_only(module):
-    backbone, task = ugcl.from_flax(module, hops=1), stream_of("graphs").task(0)
-    learner, state = first_state(network=backbone)
-    scores, graph = learner.score(state, task), ugcl.to_graphs_tuple(task.graphs)
-    assert list(np.array(state.classes)[scores.argmax(axis=1)]) == list(task.labels)
-    logits = jax.jit(learner.predict)(state.model, graph)[: len(task), :2]
-    np.testing.assert_allclose(logits, scores, atol=1e-3)
-    params = state.model["params"]["body"]["backbone"]
-    dropped = [backbone.train_apply(params, graph, jax.random.key(seed)) == 0 for seed in (0, 1)]
-    assert dropped[0][:100].mean() == pytest.approx(0.3, abs=0.05)
-    assert (dropped[0] != dropped[1]).any()
-    assert (backbone.apply(params, graph)[:100] != 0).all()
+def test_a_module_learns_with_dropout_in_training_only():
+    assert_learns_with_dropout(Linen(0.3))
 
 
 class FlagAsField(nn.Module):
@@ -94,26 +81,8 @@ class FlagAsField(nn.Module):
         return nn.Dropout(0.5, deterministic=self.deterministic)(graph.nodes + 1)
 
 
-class RngsAsArgument(nnx.Module):
-    def __init__(self):
-        self.dropout = nnx.Dropout(0.5)
-
-    def __call__(self, graph, rngs=None):
-        return self.dropout(graph.nodes + 1, rngs=rngs)
-
-
-@pytest.mark.parametrize("module", [FlagAsField(), RngsAsArgument()])
-def test_the_other_ways_to_write_dropout_work_too(module):
-    backbone, key = ugcl.from_flax(module, hops=0), jax.random.key(0)
-    graph = ugcl.to_graphs_tuple(random_graphs([20]))
-    params = backbone.init(key, graph)
-    assert backbone.apply(params, graph).all()
-    assert 0.3 < (backbone.train_apply(params, graph, key) == 0).mean() < 0.7
-
-
-def test_a_frozen_module_may_have_batch_statistics():
-    learner = ugcl.closed_form(ugcl.Settings(), ugcl.from_flax(NnxNormalised(), hops=0))
-    assert ugcl.run_stream(learner, stream_of("graphs")).ap > 95
+def test_a_field_may_say_whether_it_trains():
+    assert_drops_half_in_training(FlagAsField())
 
 
 def test_dropout_reaches_the_steps_and_differs_among_them():
@@ -215,38 +184,10 @@ def test_nothing_trains_the_class_mask(optimizer):
     assert np.isfinite(learner.predict(state.model, graph)[:, :2]).all()
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
-def test_a_module_with_a_state_of_each_kind_resumes(scenario, tmp_path):
-    from ugcl_jax.storage import files
-
-    network = (
-        ugcl.from_flax(lambda graph, rngs: Nnx(5, rngs), hops=1) if scenario == "graphs" else LINEN
-    )
-    learner = ugcl.make_learner("ewc", scenario, network=network, **QUICK | {"epochs": 1})
-    state = learner.learn(learner.init(0), stream_of(scenario).task(0))[0]
-    files.save(tmp_path / "state.json", {}, state)
-    loaded = files.load(tmp_path / "state.json")[1]
-    assert jax.tree.structure(loaded.model) == jax.tree.structure(state.model)
-    assert_same(loaded, state)
-
-
 class Normalised(nn.Module):
     @nn.compact
     def __call__(self, graph, train):
         return nn.BatchNorm(use_running_average=not train)(graph.nodes)
-
-
-class NnxNormalised(nnx.Module):
-    def __init__(self):
-        self.norm = nnx.BatchNorm(5, rngs=nnx.Rngs(0))
-
-    def __call__(self, graph):
-        return self.norm(graph.nodes)
-
-
-class Fourier(nnx.Module):
-    def __init__(self, rngs):
-        self.waves = nnx.Variable(jax.random.normal(rngs.params(), (5, 4)))
 
 
 def unit_length(scale, graph):
@@ -270,16 +211,12 @@ def backbone(apply, init=no_params, **more):
 FAULTS = {
     r"wrap a flax module with from_flax": lambda: {"network": Linen()},
     r"not its class": lambda: {"network": ugcl.from_flax(Linen, 1)},
-    r"write Nnx": lambda: {"network": ugcl.from_flax(Nnx, 1)},
-    r"but has waves": lambda: {"network": ugcl.from_flax(lambda graph, rngs: Fourier(rngs), 0)},
     r"finite states and gradients on padding": lambda: backbone(
         unit_length, lambda *_: jnp.ones(())
     ),
     r"call it": lambda: {"optimizer": partial(optax.adam, b1=0.8)},
     r"hops is 1.5": lambda: {"network": ugcl.from_flax(Linen(), 1.5)},
     r"batch_stats.*LayerNorm": lambda: {"network": ugcl.from_flax(Normalised(), 1)},
-    r"no BatchStat.*LayerNorm": lambda: {"network": ugcl.from_flax(NnxNormalised(), 1)},
-    r"nodes \(32, 5\).*raised": lambda: {"network": ugcl.from_flax(Nnx(9, nnx.Rngs(0)), 1)},
     r"classifies_graphs=True": lambda: {"network": ugcl.Network(False)},
     r"apply should be a function of \(params, graph\), but takes \(g\)": lambda: backbone(
         lambda g: g

@@ -37,6 +37,10 @@ def from_flax(module: Any, hops: int, *, standardise: bool = True) -> Backbone:
         hops: its rounds of message passing.
         standardise: as in `Backbone`.
     """
+    if isinstance(module, type):
+        raise InputError(
+            f"from_flax takes a module and not its class; write {module.__name__}(...)"
+        )
     if isinstance(module, nn.Module):
         init, apply = partial(_linen_init, module), partial(_linen_apply, module)
     else:
@@ -69,16 +73,12 @@ def _in_mode(module: nn.Module, trains: bool) -> nn.Module:
 
 
 def _nnx_builder(module: Any) -> Callable[[GraphsTuple, Any], Any]:
-    from flax import nnx  # Slow to import, and only its users need it.
+    from flax import nnx  # Slow to import, and it does not import beside every version of JAX.
 
     if isinstance(module, nnx.Module):
         # A copy, so that what the user does to the module later changes no learner.
         parts = nnx.split(nnx.clone(module))
         return lambda graph, rngs: nnx.merge(*parts, copy=True)
-    if isinstance(module, type) and issubclass(module, nn.Module | nnx.Module):
-        raise InputError(
-            f"from_flax takes a module and not its class; write {module.__name__}(...)"
-        )
     check_signature("what from_flax takes, if it is no flax module,", module, "graph, rngs")
 
     def build(graph: GraphsTuple, rngs: Any) -> Any:
