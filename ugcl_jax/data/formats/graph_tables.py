@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,37 +9,16 @@ import numpy as np
 from ugcl_jax.data.checks import check_kind
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.features.featureless import KINDS, fallback_kind, with_fallback
-from ugcl_jax.data.files import Files
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.scenarios import item_rules
 from ugcl_jax.data.streams.splits import held_out
-from ugcl_jax.data.tables.cells import Row
 from ugcl_jax.data.tables.columns import describe_plan, make_features, plan_features, plan_width
-from ugcl_jax.data.tables.finding import TableLayout, data_files, parse_table, sheet_table
-from ugcl_jax.data.tables.headers import bare, has_roles, matches
+from ugcl_jax.data.tables.headers import has_roles, matches
 from ugcl_jax.data.tables.numerals import numbers
 from ugcl_jax.data.tables.table import Table
 from ugcl_jax.errors import InputError, listing, notify, quoted
 from ugcl_jax.graphs.collection import GraphSet, Scenario
-
-_NEEDED = "nodes", "edges"
-_ENDINGS = {
-    "nodes": ("nodes", "node", "nodelist", "vertices", "target"),
-    "edges": ("edges", "edge", "edgelist", "links"),
-    "graphs": ("graphs", "graphlabels"),
-}
-"""How the name of each table's file or sheet may end, the usual name first."""
-
-_LAYOUTS = {
-    "nodes": TableLayout("an 'id' column", lambda cells: has_roles(cells, "node")),
-    "edges": TableLayout(
-        "'source' and 'target' columns", lambda cells: has_roles(cells, "source", "target")
-    ),
-    "graphs": TableLayout(
-        "a 'graph' column", lambda c: has_roles(c, "graph") or has_roles(c, "node")
-    ),
-}
 
 
 class _Nodes(NamedTuple):
@@ -117,73 +95,13 @@ _FORMS: dict[Scenario, _Form] = {
 }
 
 
-def graph_files(files: Files) -> dict[str, str]:
-    """The member that holds each of the tables that are there."""
-    return _by_role(files.name, {file: PurePosixPath(file).stem for file in data_files(files)})
-
-
-def graph_sheets(name: str, sheets: Mapping[str, list[Row]]) -> dict[str, str]:
-    """The title of each table's sheet; none unless there are both nodes and edges."""
-    titles = {title: title for title, rows in sheets.items() if rows}
-    if not all(_candidates(titles, role) for role in _NEEDED):
-        return {}
-    return _by_role(name, titles)
-
-
-def workbook_graphs(
-    name: str,
-    sheets: Mapping[str, list[Row]],
-    options: ReadOptions,
-    featuriser: Mapping[str, Any] | None,
-) -> Dataset:
-    """The graph or graphs in a workbook that has `graph_sheets`."""
-    tables = {
-        role: sheet_table(f"{name}, sheet {title!r}", {title: sheets[title]}, _LAYOUTS[role])
-        for role, title in graph_sheets(name, sheets).items()
-    }
-    return _dataset(name, tables, options, featuriser)
-
-
-def folder_graphs(files: Files, featuriser: Mapping[str, Any] | None) -> Dataset:
-    """The graph or graphs in a folder or an archive of tables."""
-    members = graph_files(files)
-    if absent := [f"{role}.csv" for role in _NEEDED if role not in members]:
-        raise InputError(
-            f"{files.name} is in no known format: for a graph it lacks {' and '.join(absent)}; "
-            "for molecules or documents, give the path of the one file"
-        )
-    tables = {
-        role: parse_table(
-            f"{files.name}/{member}", files.read(member), files.options, _LAYOUTS[role]
-        )
-        for role, member in members.items()
-    }
-    return _dataset(files.name, tables, files.options, featuriser)
-
-
-def _by_role(name: str, titles: Mapping[str, str]) -> dict[str, str]:
-    """Which of some files or sheets holds each table, going by their `titles`."""
-    chosen = {}
-    for role in _ENDINGS:
-        found = _candidates(titles, role)
-        if len(found) > 1:
-            raise InputError(f"{name}: {listing(found)} could each hold the {role}; keep one")
-        if found:
-            chosen[role] = found[0]
-    return chosen
-
-
-def _candidates(titles: Mapping[str, str], role: str) -> list[str]:
-    exact = [place for place, title in titles.items() if bare(title) == role]
-    return exact or [p for p, title in titles.items() if bare(title).endswith(_ENDINGS[role])]
-
-
-def _dataset(
+def tables_dataset(
     name: str,
     tables: Mapping[str, Table],
     options: ReadOptions,
     featuriser: Mapping[str, Any] | None,
 ) -> Dataset:
+    """The graph or graphs in `tables`, which are given by role."""
     scenario = _scenario(tables, featuriser)
     form, rules = _FORMS[scenario], item_rules(scenario)
     check_kind(featuriser, form.kind, name)

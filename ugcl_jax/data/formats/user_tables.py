@@ -10,7 +10,7 @@ from typing import Any
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.files import Files, is_container
 from ugcl_jax.data.formats.document_tables import is_document_header, table_documents
-from ugcl_jax.data.formats.graph_tables import (
+from ugcl_jax.data.formats.graph_files import (
     folder_graphs,
     graph_files,
     graph_sheets,

@@ -15,7 +15,7 @@ from ugcl_jax.data.tables.numerals import is_missing, is_numeric, numbers
 from ugcl_jax.data.tables.table import Table, as_name
 from ugcl_jax.errors import InputError, listing, notify
 
-Plan: TypeAlias = Sequence[Mapping[str, Any]]
+ColumnPlan: TypeAlias = Sequence[Mapping[str, Any]]
 
 MAX_CATEGORIES = 1000
 FEW_CATEGORIES = 20
@@ -56,18 +56,18 @@ def plan_features(
     return plan
 
 
-def plan_width(plan: Plan) -> int:
+def plan_width(plan: ColumnPlan) -> int:
     return sum(len(entry["categories"]) if "categories" in entry else 1 for entry in plan)
 
 
-def describe_plan(plan: Plan) -> str:
+def describe_plan(plan: ColumnPlan) -> str:
     """A phrase such as "numbers from 'age'; categories from 'city'"."""
     kinds = {"numbers": "fill", "categories": "categories"}
     names = {kind: [entry["name"] for entry in plan if key in entry] for kind, key in kinds.items()}
     return "; ".join(f"{kind} from {listing(found, 5)}" for kind, found in names.items() if found)
 
 
-def make_features(table: Table, plan: Plan) -> np.ndarray:
+def make_features(table: Table, plan: ColumnPlan) -> np.ndarray:
     """(R, F) float32 from the columns that `plan` names, wherever they stand in `table`."""
     positions: dict[str, list[int]] = {}
     for column, header in enumerate(table.headers):
