@@ -2,11 +2,12 @@
 
 import re
 import zlib
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import sparse
 
-from ugcl_jax.graphs.collection import offsets_of
+from ugcl_jax.graphs.collection import csr, offsets_of
 
 NGRAM_SIZES = (2, 3, 4)
 NGRAM_COLUMNS = 512
@@ -67,14 +68,14 @@ def amount_in(text: str) -> float:
     return float(f"{re.sub('[.,]', '', match[1])}.{match[2] or 0}")
 
 
-def _code_points(texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+def code_points(texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """Every character of `texts` as a number, and the text that it belongs to."""
     codes = np.frombuffer("".join(texts).encode("utf-32-le", "replace"), "<u4")
     return codes, np.repeat(np.arange(len(texts)), [len(text) for text in texts])
 
 
 def _statistics(texts: list[str]) -> np.ndarray:
-    codes, owners = _code_points(texts)
+    codes, owners = code_points(texts)
     distinct, position = np.unique(codes, return_inverse=True)
     tests = (str.isdigit, str.isalpha, str.isupper, str.isspace, *(m.__eq__ for m in _MARKS))
     counts = np.zeros((len(texts), len(tests)))
@@ -107,19 +108,26 @@ def _shapes(folded: str) -> list[str]:
 
 def _hashed_ngrams(folded: list[str]) -> sparse.csr_array:
     # Spaces are dropped because OCR adds and loses them freely.
-    codes, owners = _code_points([f"^{text.replace(' ', '')}$" for text in folded])
+    codes, owners = code_points([f"^{text.replace(' ', '')}$" for text in folded])
+    return _unit_rows(*ngram_hashes(codes, owners, NGRAM_SIZES), len(folded), NGRAM_COLUMNS)
+
+
+def ngram_hashes(
+    codes: np.ndarray, owners: np.ndarray, sizes: Sequence[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The owner and the hash of each run of `codes` with one owner. `sizes` are 2 or more."""
     rows, hashes = [], []
     rolling = codes.astype(np.uint64)
-    for size in range(2, max(NGRAM_SIZES) + 1):
-        rolling = _mixed(rolling[:-1]) + codes[size - 1 :]
-        if size in NGRAM_SIZES:
+    for size in range(2, max(sizes) + 1):
+        rolling = mixed(rolling[:-1]) + codes[size - 1 :]
+        if size in sizes:
             inside = owners[: len(rolling)] == owners[size - 1 :]
             rows.append(owners[size - 1 :][inside])
-            hashes.append(_mixed(rolling[inside]))
-    return _unit_rows(np.concatenate(rows), np.concatenate(hashes), len(folded), NGRAM_COLUMNS)
+            hashes.append(mixed(rolling[inside]))
+    return np.concatenate(rows), np.concatenate(hashes)
 
 
-def _mixed(values: np.ndarray) -> np.ndarray:
+def mixed(values: np.ndarray) -> np.ndarray:
     """A fixed scrambling of 64-bit numbers; Python's own `hash` differs between processes."""
     values = values * np.uint64(0x9E3779B97F4A7C15)
     return values ^ (values >> np.uint64(32))
@@ -132,9 +140,16 @@ def _hashed_tokens(tokens: list[list[str]], width: int) -> sparse.csr_array:
 
 
 def _unit_rows(rows: np.ndarray, hashes: np.ndarray, count: int, width: int) -> sparse.csr_array:
-    """Which of `width` buckets each row's hashes fall in, scaled so that a row has length one."""
+    """`buckets_hit`, scaled so that a row has length one."""
+    matrix = buckets_hit(rows, hashes, count, width)
+    sizes = np.diff(matrix.indptr)
+    matrix.data = np.repeat(np.maximum(sizes, 1) ** -0.5, sizes).astype(np.float32)
+    return matrix
+
+
+def buckets_hit(rows: np.ndarray, hashes: np.ndarray, count: int, width: int) -> sparse.csr_array:
+    """(count, width) float32, 1 in the buckets that each row's hashes fall in."""
     cells = np.sort(rows * width + (hashes % np.uint64(width)).astype(np.int64))
     cells = cells[np.diff(cells, prepend=-1) > 0]  # several times faster than np.unique
     sizes = np.bincount(cells // width, minlength=count)
-    values = np.repeat(np.maximum(sizes, 1) ** -0.5, sizes).astype(np.float32)
-    return sparse.csr_array((values, cells % width, offsets_of(sizes)), shape=(count, width))
+    return csr(np.ones(len(cells), np.float32), cells % width, offsets_of(sizes), width)
