@@ -45,6 +45,10 @@ BlankOption = Annotated[
     Blank | None, _option("--blank", None, "What a blank box in a document is.")
 ]
 Strict = Annotated[bool, _option("--strict", None, "Refuse unreadable rows instead of skipping.")]
+Text = Annotated[
+    list[str] | None, _option("--text", "COLUMN", "A nodes column of free text. Repeatable.")
+]
+Ignore = Annotated[list[str] | None, _option("--ignore", "COLUMN", "Drop a column. Repeatable.")]
 Methods = Annotated[
     list[str] | None, _option("--method", "NAME", "A method, or file.py:name. Repeatable.")
 ]
@@ -99,6 +103,8 @@ def run(
     sheet: Sheet = None,
     blank: BlankOption = None,
     strict: Strict = False,
+    text: Text = None,
+    ignore: Ignore = None,
 ) -> None:
     """Take methods through a stream of tasks and compare them. The same --out resumes."""
     if seeds and seed:
@@ -107,7 +113,7 @@ def run(
 
     running.run(
         installed.own_or_installed(target),
-        _changes(changes, label, sheet, blank, strict),
+        _changes(changes, label, sheet, blank, strict, text, ignore),
         methods=method or [],
         seeds=seed or range(seeds or 0),
         out=out,
@@ -131,13 +137,15 @@ def search(
     sheet: Sheet = None,
     blank: BlankOption = None,
     strict: Strict = False,
+    text: Text = None,
+    ignore: Ignore = None,
 ) -> None:
     """Choose settings on validation items, then test the winners. The same --out resumes."""
     from ugcl_jax.cli import searching
 
     searching.search(
         installed.own_or_installed(config),
-        _changes(changes, label, sheet, blank, strict),
+        _changes(changes, label, sheet, blank, strict, text, ignore),
         methods=method or [],
         out=out,
         restart=restart,
@@ -175,11 +183,13 @@ def inspect(
     sheet: Sheet = None,
     blank: BlankOption = None,
     strict: Strict = False,
+    text: Text = None,
+    ignore: Ignore = None,
 ) -> None:
     """Say what some data, or a model, holds."""
     from ugcl_jax.cli import teaching
 
-    teaching.inspect(target, _changes(changes, label, sheet, blank, strict), as_json)
+    teaching.inspect(target, _changes(changes, label, sheet, blank, strict, text, ignore), as_json)
 
 
 @app.command()
@@ -195,11 +205,13 @@ def learn(
     sheet: Sheet = None,
     blank: BlankOption = None,
     strict: Strict = False,
+    text: Text = None,
+    ignore: Ignore = None,
 ) -> None:
     """Create a model, or teach it new classes or more examples."""
     from ugcl_jax.cli import teaching
 
-    tables = _changes(changes, label, sheet, blank, strict)
+    tables = _changes(changes, label, sheet, blank, strict, text, ignore)
     teaching.learn(model, data, tables, method, classes, regression, seed)
 
 
@@ -217,11 +229,15 @@ def predict(
     sheet: Sheet = None,
     blank: BlankOption = None,
     strict: Strict = False,
+    text: Text = None,
+    ignore: Ignore = None,
 ) -> None:
     """Write a model's prediction for each item, as CSV."""
     from ugcl_jax.cli import teaching
 
-    teaching.predict(model, data, _changes(changes, label, sheet, blank, strict), out, fields, raw)
+    teaching.predict(
+        model, data, _changes(changes, label, sheet, blank, strict, text, ignore), out, fields, raw
+    )
 
 
 @app.command()
@@ -234,11 +250,15 @@ def evaluate(
     sheet: Sheet = None,
     blank: BlankOption = None,
     strict: Strict = False,
+    text: Text = None,
+    ignore: Ignore = None,
 ) -> None:
     """Score a model on labelled data."""
     from ugcl_jax.cli import teaching
 
-    teaching.evaluate(model, data, _changes(changes, label, sheet, blank, strict), as_json)
+    teaching.evaluate(
+        model, data, _changes(changes, label, sheet, blank, strict, text, ignore), as_json
+    )
 
 
 def main() -> None:
@@ -253,6 +273,8 @@ def _changes(
     sheet: str | None,
     blank: Blank | None,
     strict: bool,
+    text: list[str] | None,
+    ignore: list[str] | None,
 ) -> dict[str, dict[str, Any]]:
     """Config values by table and key, from `--set` and from the flags for reading data."""
     from ugcl_jax.experiments.config.changes import parse_changes
@@ -260,4 +282,7 @@ def _changes(
     changes = parse_changes(assignments or [])
     flags = {"label": label, "sheet": sheet, "blank": blank and blank.value, "strict": strict}
     changes["data"] |= {key: value for key, value in flags.items() if value}
+    for key, columns in (("text", text), ("ignore", ignore)):
+        if columns:
+            changes["data"][key] = [*changes["data"].get(key, ()), *columns]
     return changes

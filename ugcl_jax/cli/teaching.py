@@ -14,6 +14,7 @@ from ugcl_jax.data.catalogue import is_name
 from ugcl_jax.data.load import load
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.summary import summarise
+from ugcl_jax.data.tables.choosing import refuse_column_options
 from ugcl_jax.errors import InputError
 from ugcl_jax.estimator.model import Model
 from ugcl_jax.estimator.predictions import COLUMNS, FIELD_COLUMNS
@@ -138,6 +139,7 @@ def evaluate(folder: Path, data: str, changes: Changes, as_json: bool) -> None:
 def inspect(target: str, changes: Changes, as_json: bool) -> None:
     options = _read_options(changes)
     if not is_name(target) and is_model(target):
+        refuse_column_options(f"the model in {target}", options)
         facts = Model.load(target).describe()
     else:
         facts = summarise(load(target, options))

@@ -1,6 +1,6 @@
 """The one dataset type that every reader returns."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -42,6 +42,7 @@ class Dataset:
         details: (K,) columns to repeat beside a prediction, such as a box and its text.
         unreadable: the rows that were skipped.
         protocol: the published `StreamOptions` of a catalogue name, as defaults for its streams.
+        adapter: a reader's means for `adapted_to`.
     """
 
     scenario: Scenario
@@ -60,9 +61,16 @@ class Dataset:
     details: Mapping[str, np.ndarray] = field(default_factory=dict)
     unreadable: tuple[Unreadable, ...] = ()
     protocol: Mapping[str, Any] = field(default_factory=dict)
+    adapter: Callable[["Dataset", Mapping[str, Any]], "Dataset"] | None = field(
+        default=None, repr=False
+    )
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def adapted_to(self, featuriser: Mapping[str, Any]) -> "Dataset":
+        """The dataset under `featuriser`, if only a table's identifiers and edge columns differ."""
+        return self if self.adapter is None else self.adapter(self, featuriser)
 
     def items(self) -> Items:
         """Every item, labelled or not."""

@@ -13,6 +13,7 @@ from ugcl_jax.data.catalogue import BUNDLED, CATALOGUE
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.files import Files, is_container
 from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.data.tables.choosing import refuse_column_options
 from ugcl_jax.errors import InputError, notify
 
 # A member that gives a format away, then its reader. Readers are imported only when needed,
@@ -45,6 +46,7 @@ def load(
     """
     options = options or ReadOptions()
     if source == BUNDLED:
+        refuse_column_options(BUNDLED, options)
         return _imported("molecules", "nci_demo")(featuriser)
     if isinstance(source, str) and source in CATALOGUE:
         return _read_entry(source, options, featuriser)
@@ -71,9 +73,11 @@ def _read_path(path: Path, options: ReadOptions, featuriser: Mapping[str, Any] |
     if is_container(path):
         with Files(path, options) as files:
             if path.suffix.lower() == ".npz":
+                refuse_column_options(files.name, options)
                 return _imported("npz", "read_npz")(files, featuriser)
             for telltale, module, reader in _FORMATS:
                 if files.matching(telltale):
+                    refuse_column_options(files.name, options)
                     return _imported(module, reader)(files, featuriser)
     return _imported("user_tables", "read_user_tables")(path, options, featuriser)
 

@@ -1,8 +1,16 @@
 """How data is read: the `[data]` table of a config."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt
+
+
+def _as_headers(given: Any) -> Any:
+    """One header needs no list, and TOML reads a header such as `2024` as a number."""
+    names = [given] if isinstance(given, str | int) else given
+    if not isinstance(names, list | tuple):
+        return names
+    return [str(name) if type(name) is int else name for name in names]
 
 
 class ReadOptions(BaseModel):
@@ -10,6 +18,8 @@ class ReadOptions(BaseModel):
 
     Attributes:
         label: the label column, where the headers do not settle it.
+        text: columns of a nodes table that hold free text, to hash into features.
+        ignore: columns of a table to read as if they were not there.
         sheet: the sheet of a workbook.
         blank: what a blank label means in a documents file; None applies the usual rule.
         strict: refuse unreadable rows instead of skipping them.
@@ -26,6 +36,8 @@ class ReadOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     label: str | None = None
+    text: Annotated[tuple[str, ...], BeforeValidator(_as_headers)] = ()
+    ignore: Annotated[tuple[str, ...], BeforeValidator(_as_headers)] = ()
     sheet: str | None = None
     blank: Literal["other", "unlabelled"] | None = None
     strict: bool = False

@@ -206,6 +206,7 @@ class Model:
 
     def _read(self, data: Data, options: ReadOptions | None) -> Dataset:
         dataset = data if isinstance(data, Dataset) else load(data, options, self.featuriser)
+        dataset = dataset.adapted_to(self.featuriser)
         if dataset.scenario != self.settings.scenario:
             raise InputError(
                 f"{dataset.name} is data for the scenario {dataset.scenario}, but the model is "

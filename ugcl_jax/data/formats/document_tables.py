@@ -11,6 +11,7 @@ from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.features.boxes import documents_dataset
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.data.tables.choosing import lone_table, needed
 from ugcl_jax.data.tables.headers import folded, has_roles, matches
 from ugcl_jax.data.tables.numerals import numbers
 from ugcl_jax.data.tables.table import Table
@@ -31,6 +32,8 @@ def table_documents(
     table: Table, options: ReadOptions, featuriser: Mapping[str, Any] | None = None
 ) -> Dataset:
     """The documents of a table."""
+    roles = needed(table, "document", "text", *_box_roles(table))
+    table = lone_table(table, roles, options, featuriser)
     check_limit("nodes", len(table), table.name, options)
     headers = [folded(header) for header in table.headers]
     from_tesseract = {"level", "wordnum"} <= set(headers)
@@ -63,9 +66,13 @@ def table_documents(
     return replace(dataset, presumed=np.isin(dataset.rows, presumed))
 
 
+def _box_roles(table: Table) -> tuple[str, ...]:
+    return max((CORNERS, EXTENTS), key=lambda box: sum(has_roles(table.headers, r) for r in box))
+
+
 def _boxes(table: Table) -> np.ndarray:
     """(R, 4) x0, y0, x1, y1, from either way of giving a box."""
-    roles = max((CORNERS, EXTENTS), key=lambda box: sum(has_roles(table.headers, r) for r in box))
+    roles = _box_roles(table)
     columns = [table.require(role) for role in roles]
     boxes = np.stack([numbers(table, column) for column in columns], axis=1)
     if len(gaps := np.argwhere(np.isnan(boxes))):

@@ -1,6 +1,5 @@
 """One graph or many from the tables `nodes`, `edges` and perhaps `graphs`."""
 
-import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,17 +7,28 @@ import numpy as np
 
 from ugcl_jax.data.checks import check_kind
 from ugcl_jax.data.dataset import Dataset
-from ugcl_jax.data.features.featureless import KINDS, fallback_kind, with_fallback
+from ugcl_jax.data.features.featureless import with_fallback
+from ugcl_jax.data.formats.edge_columns import edge_features, plan_edges
+from ugcl_jax.data.formats.node_columns import label_columns, plan_nodes
+from ugcl_jax.data.formats.table_featurisers import Links, check_options, spare_columns
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.scenarios import item_rules
 from ugcl_jax.data.streams.splits import held_out
-from ugcl_jax.data.tables.columns import describe_plan, make_features, plan_features, plan_width
-from ugcl_jax.data.tables.headers import has_roles, matches
+from ugcl_jax.data.tables.choosing import label_role, needed, without_ignored
+from ugcl_jax.data.tables.columns import dense_width, describe_plan, make_features
+from ugcl_jax.data.tables.headers import folded, has_roles
 from ugcl_jax.data.tables.numerals import numbers
 from ugcl_jax.data.tables.table import Table
-from ugcl_jax.errors import InputError, listing, notify, quoted
-from ugcl_jax.graphs.collection import GraphSet, Scenario
+from ugcl_jax.errors import InputError, notify, quoted
+from ugcl_jax.graphs.collection import Scenario
+
+_ROLES = {
+    "nodes": ("node", "graph"),
+    "edges": ("source", "target", "graph"),
+    "graphs": ("node", "graph"),
+}
+"""The columns that hold the tables together."""
 
 
 class _Nodes(NamedTuple):
@@ -105,11 +115,13 @@ def tables_dataset(
     scenario = _scenario(tables, featuriser)
     form, rules = _FORMS[scenario], item_rules(scenario)
     check_kind(featuriser, form.kind, name)
+    tables, unweighted = _chosen_columns(tables, scenario, options, featuriser)
     nodes = _nodes(tables, form, options)
     table, edges = nodes.table, tables["edges"]
     row_of = _positions(table, zip(nodes.graph_names, nodes.ids, strict=True), nodes.ids, "node")
     ends = _edge_ends(edges, form.graph_names(edges), row_of, table.name)
     senders, receivers = np.argsort(nodes.order)[ends]
+    further = edges.without({edges.find(role) for role in ("source", "target", "graph")})
 
     items = form.items(name, nodes, tables.get("graphs"))
     label = items.table.label_column(options.label)
@@ -119,18 +131,23 @@ def tables_dataset(
                 f"{table.name}: a {role} column is obeyed only in {items.table.name}; move it there"
             )
     split = items.table.split(label, together=items.together)
+    identifiers: list[int] = []
     if featuriser is None:
         hidden = held_out(split, len(items.table))[items.node_rows]
-        labels = _label_columns(table, label) if items.table is table else set()
-        featuriser = _plan(table, scenario, labels, hidden, options)
-    check_limit("bytes", 4 * len(table) * plan_width(featuriser["columns"]), table.name, options)
-    graphs = GraphSet.from_edges(
-        make_features(table, featuriser["columns"])[nodes.order],
-        senders,
-        receivers,
+        labels = label_columns(table, label) if items.table is table else []
+        planned, identifiers = plan_nodes(table, scenario, labels, hidden, options)
+        on_edges = plan_edges(further, hidden[ends].all(axis=0), options)
+        optional = {"edge_columns": on_edges, "unweighted": unweighted}
+        featuriser = {"kind": form.kind, **planned, "directed": options.directed}
+        featuriser |= {key: value for key, value in optional.items() if value}
+    check_limit("bytes", 4 * len(table) * dense_width(featuriser["columns"]), table.name, options)
+    features = make_features(table, featuriser["columns"])[nodes.order]
+    weights = None if featuriser.get("unweighted") else _weights(edges)
+    links = Links(senders, receivers, weights, featuriser["directed"])
+    graphs = links.graphs(
+        features,
         np.bincount(nodes.owners, minlength=len(nodes.graph_ids)),
-        weights=_weights(edges),
-        directed=featuriser["directed"],
+        edge_features(further, len(edges), featuriser.get("edge_columns", ()), options),
     )
     note = describe_plan(featuriser["columns"])
     if featuriser["fallback"] is not None:
@@ -151,7 +168,36 @@ def tables_dataset(
         groups=rules.groups(graphs),
         keys=rules.keys(items.ids),
         details=dict(items.details),
+        adapter=spare_columns(table, identifiers, nodes.order, further, links, options),
     )
+
+
+def _chosen_columns(
+    tables: Mapping[str, Table],
+    scenario: Scenario,
+    options: ReadOptions,
+    featuriser: Mapping[str, Any] | None,
+) -> tuple[dict[str, Table], bool]:
+    """`tables` without the ignored columns, and whether the weights were among them."""
+    if both := [name for name in options.text if folded(name) in map(folded, options.ignore)]:
+        raise InputError(f"both --text and --ignore name {quoted(both[0])}; leave out one")
+    holder = "graphs" if scenario == "graphs" else "nodes"
+    given = [
+        (t, needed(t, *_ROLES[role]) | (label_role(t, options) if role == holder else {}))
+        for role, t in tables.items()
+    ]
+    kept = without_ignored(given, options.ignore, featuriser is not None)
+    chosen = dict(zip(tables, kept, strict=True))
+    had, has = (has_roles(each["edges"].headers, "weight") for each in (tables, chosen))
+    unweighted = had and not has
+    if featuriser is not None:
+        check_options(chosen, options, featuriser)
+        if unweighted and not featuriser.get("unweighted"):
+            notify(
+                f"{tables['edges'].name}: the weights are ignored here, "
+                "though the model's first lesson did not ignore them"
+            )
+    return chosen, unweighted
 
 
 def _scenario(tables: Mapping[str, Table], featuriser: Mapping[str, Any] | None) -> Scenario:
@@ -234,45 +280,3 @@ def _weights(edges: Table) -> np.ndarray | None:
     if len(absent := np.flatnonzero(np.isnan(weights))):
         notify(f"{edges.name}, {edges.places(absent)}: filled missing weights with 1")
     return np.nan_to_num(weights, nan=1.0)
-
-
-def _label_columns(nodes: Table, label: int | None) -> set[int | None]:
-    """The columns of a table of labelled nodes that must not become features."""
-    label_like = matches(nodes.headers, "label")
-    # A second label column is often the first one spelt out, and would give the answer away.
-    if others := [nodes.headers[at] for at in label_like if at != label]:
-        notify(
-            f"{nodes.name}: {listing(others)} not used as features, since the header is a "
-            "label's; rename a column to use it"
-        )
-    return {label, *label_like}
-
-
-def _plan(
-    nodes: Table,
-    scenario: Scenario,
-    labels: set[int | None],
-    hidden: np.ndarray,
-    options: ReadOptions,
-) -> dict[str, Any]:
-    """The featuriser of new data: its feature columns, or else what stands in for them."""
-    taken = labels | {nodes.find(role) for role in ("node", "graph", "task")}
-    if nodes.split(None) is not None:
-        taken.add(nodes.find("split"))
-    label_like = matches(nodes.headers, "label")
-    # pandas writes its row numbers without a header, and reads them back as "Unnamed: 0".
-    columns = [
-        at
-        for at, header in enumerate(nodes.headers)
-        if at not in taken and not re.fullmatch(r"|Unnamed: \d+", header)
-    ]
-    plan = [] if options.features in KINDS else plan_features(nodes, columns, label_like, hidden)
-    if options.features in ("labels", "attributes"):
-        plan = [e for e in plan if ("categories" in e) == (options.features == "labels")]
-    check_limit("features", plan_width(plan), nodes.name, options)
-    return {
-        "kind": _FORMS[scenario].kind,
-        "columns": plan,
-        "fallback": None if plan else fallback_kind(options.features, scenario, nodes.name),
-        "directed": options.directed,
-    }

@@ -17,6 +17,7 @@ from ugcl_jax.data.formats.smiles import Parsed, is_smiles_row, parse_mol_blocks
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.tables.cells import decode, tidy
+from ugcl_jax.data.tables.choosing import lone_table
 from ugcl_jax.data.tables.finding import TableLayout, parse_table
 from ugcl_jax.data.tables.headers import has_roles, matches
 from ugcl_jax.data.tables.table import Table, text_array
@@ -51,10 +52,10 @@ def sdf_molecules(
     fields = [{key: value.strip() for key, value in _SDF_FIELD.findall(r)} for r in records]
     headers = list(dict.fromkeys(key for record in fields for key in record))
     columns = [[record.get(header, "") for record in fields] for header in headers]
-    if not matches(headers, "molecule"):
-        headers.append("id")
-        columns.append([record.partition("\n")[0].strip() for record in records])
-    table = Table(name, headers, [*columns])
+    table = lone_table(Table(name, headers, [*columns]), {}, options, featuriser)
+    if not matches(table.headers, "molecule"):
+        titles = [record.partition("\n")[0].strip() for record in records]
+        table = Table(name, [*table.headers, "id"], [*table.columns, titles])
     label = table.label_column(options.label)
     parsed = parse_mol_blocks(records)
     return _reported(table, _dataset(table, label, parsed, options, featuriser), options)
@@ -106,6 +107,8 @@ def table_molecules(
 ) -> Dataset:
     """The molecules of a table. Without a header, SMILES are its first column."""
     check_kind(featuriser, KIND, table.name)
+    roles = {"smiles": matches(table.headers, "smiles") or [0]}
+    table = lone_table(table, roles, options, featuriser)
     smiles = table.find("smiles") or 0
     label = table.label_column(options.label)
     others = [at for at, header in enumerate(table.headers) if header and at != smiles]

@@ -21,6 +21,7 @@ from ugcl_jax.data.formats.arrays import GraphArrays, arrays_dataset, as_text
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.scenarios import item_rules
+from ugcl_jax.data.tables.choosing import refuse_column_options
 from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.collection import Features, Scenario, offsets_of
 
@@ -92,6 +93,7 @@ def parts_dataset(
     otherwise left out with a warning.
     """
     options = options or ReadOptions()
+    refuse_column_options(name, options)
     if not parts:
         raise InputError(f"{name} is empty; it needs at least one graph with a node")
     parts = [_checked(part, options) for part in parts]

@@ -1,24 +1,42 @@
-"""Node features from a table's columns: numbers as they are, text as one-hot categories.
+"""Features from a table's columns: numbers as they are, one-hot categories, and hashed text.
 
 A plan, one JSON object per column, fixes the features, so that other files give the same ones:
-`{"name": "age", "fill": 41.0}` or `{"name": "city", "categories": ["oslo", "rome"]}`.
+`{"name": "age", "fill": 41.0}` or `{"name": "city", "categories": ["oslo", "rome"]}`. Free text,
+`{"name": "bio", "text": {...}}`, comes last. Beside it a number x has an `"asinh": unit` too, and
+gives asinh(x / unit).
 """
 
-from collections.abc import Mapping, Sequence
-from itertools import compress
+import re
+from collections.abc import Container, Mapping, Sequence
+from copy import deepcopy
+from itertools import accumulate, compress
 from typing import Any, TypeAlias
 
 import numpy as np
+from scipy import sparse
 
+from ugcl_jax.data.features.free_text import HASHING, hashed_text
 from ugcl_jax.data.tables.headers import folded
 from ugcl_jax.data.tables.numerals import is_missing, is_numeric, numbers
 from ugcl_jax.data.tables.table import Table, as_name
 from ugcl_jax.errors import InputError, listing, notify
+from ugcl_jax.graphs.collection import Features
 
 ColumnPlan: TypeAlias = Sequence[Mapping[str, Any]]
 
 MAX_CATEGORIES = 1000
 FEW_CATEGORIES = 20
+_TINY = float(np.finfo(np.float32).tiny)
+
+
+def headed_columns(table: Table, taken: Container[int | None]) -> list[int]:
+    """The columns that have a header and are not `taken`."""
+    # pandas writes its row numbers without a header, and reads them back as "Unnamed: 0".
+    return [
+        at
+        for at, header in enumerate(table.headers)
+        if at not in taken and not re.fullmatch(r"|Unnamed: \d+", header)
+    ]
 
 
 def plan_features(
@@ -26,12 +44,16 @@ def plan_features(
     columns: Sequence[int],
     as_text: Sequence[int] = (),
     hidden: np.ndarray | None = None,
+    *,
+    most_categories: int = MAX_CATEGORIES,
+    advice: str = "--ignore COLUMN drops a column quietly",
 ) -> list[dict[str, Any]]:
     """How to turn `columns` into features. Those in `as_text` are categories even if numeric.
 
     Rows in the (R,) mask `hidden` give no median and no category, unless it hides them all.
+    `advice` ends the warning about columns that are too varied.
     """
-    shown = np.ones(len(table), bool) if hidden is None or hidden.all() else ~hidden
+    shown = _shown(table, hidden)
     plan: list[dict[str, Any]] = []
     free_text = []
     for column in columns:
@@ -43,7 +65,7 @@ def plan_features(
             continue
         values = [value for value in _categories(cells) if value]
         categories = sorted(set(values))
-        most = min(max(FEW_CATEGORIES, len(values) // 2), MAX_CATEGORIES)
+        most = min(max(FEW_CATEGORIES, len(values) // 2), most_categories)
         if len(categories) > most or len(categories) == len(values) > FEW_CATEGORIES // 4:
             free_text.append(name)
         else:
@@ -51,38 +73,71 @@ def plan_features(
     if free_text:
         notify(
             f"{table.name}: {listing(free_text)} not used as features, "
-            "since the values are too varied to be categories"
+            f"since the values are too varied to be categories; {advice}"
         )
     return plan
 
 
+def with_text(
+    table: Table, plan: list[dict[str, Any]], text: Sequence[int], hidden: np.ndarray | None = None
+) -> list[dict[str, Any]]:
+    """`plan`, and then the columns `text` as free text.
+
+    No learner standardises sparse features, so numbers are brought to order one here. Their unit
+    is the median size of those that are not 0, and asinh keeps it from mattering much.
+    """
+    if not text:
+        return plan
+
+    def unit(column: int) -> float:
+        sizes = np.abs(numbers(table, column)[_shown(table, hidden)])
+        return float(np.median(sizes)) if len(sizes := sizes[sizes > _TINY]) else 1.0
+
+    scaled = [
+        entry | {"asinh": unit(column)} if "fill" in entry else entry
+        for entry, column in zip(plan, _positions(table, plan), strict=True)
+    ]
+    return scaled + [{"name": table.headers[at], "text": deepcopy(HASHING)} for at in text]
+
+
 def plan_width(plan: ColumnPlan) -> int:
-    return sum(len(entry["categories"]) if "categories" in entry else 1 for entry in plan)
+    return sum(map(_width, plan))
+
+
+def dense_width(plan: ColumnPlan) -> int:
+    return sum(_width(entry) for entry in plan if "text" not in entry)
+
+
+def numeric_column_names(featuriser: Mapping[str, Any]) -> dict[int, str]:
+    """By node feature, the header of the numeric column that it holds; empty for other data."""
+    plan = featuriser.get("columns", ())
+    starts = accumulate(map(_width, plan), initial=0)
+    return {at: entry["name"] for at, entry in zip(starts, plan, strict=False) if "fill" in entry}
 
 
 def describe_plan(plan: ColumnPlan) -> str:
     """A phrase such as "numbers from 'age'; categories from 'city'"."""
-    kinds = {"numbers": "fill", "categories": "categories"}
+    kinds = {"numbers": "fill", "categories": "categories", "text": "text"}
     names = {kind: [entry["name"] for entry in plan if key in entry] for kind, key in kinds.items()}
     return "; ".join(f"{kind} from {listing(found, 5)}" for kind, found in names.items() if found)
 
 
-def make_features(table: Table, plan: ColumnPlan) -> np.ndarray:
-    """(R, F) float32 from the columns that `plan` names, wherever they stand in `table`."""
-    positions: dict[str, list[int]] = {}
-    for column, header in enumerate(table.headers):
-        positions.setdefault(folded(header), []).append(column)
-    if absent := [entry["name"] for entry in plan if folded(entry["name"]) not in positions]:
-        raise InputError(
-            f"{table.name} lacks {listing(absent)}, which the model uses as features; "
-            "add the missing columns"
-        )
+def make_features(table: Table, plan: ColumnPlan) -> Features:
+    """(R, F) float32 from the columns that `plan` names, in any order; CSR if any is text."""
+    texts = [
+        hashed_text(table.columns[column], entry["text"])
+        for entry, column in zip(plan, _positions(table, plan), strict=True)
+        if "text" in entry
+    ]
+    dense = dense_features(table, [entry for entry in plan if "text" not in entry])
+    return sparse.hstack([sparse.csr_array(dense), *texts], "csr") if texts else dense
+
+
+def dense_features(table: Table, plan: ColumnPlan) -> np.ndarray:
+    """`make_features` for a plan without text."""
     features = np.zeros((len(table), plan_width(plan)), np.float32)
     filled, unknown, start = [], [], 0
-    for entry in plan:
-        column, *repeats = positions[folded(entry["name"])]
-        if repeats:
-            raise InputError(f"{table.name} has two columns called {entry['name']!r}; rename one")
+    for entry, column in zip(plan, _positions(table, plan), strict=True):
         if "categories" in entry:
             slots = {category: start + at for at, category in enumerate(entry["categories"])}
             values = _categories(table.columns[column])
@@ -95,7 +150,8 @@ def make_features(table: Table, plan: ColumnPlan) -> np.ndarray:
             start += len(slots)
         else:
             measured = numbers(table, column)
-            features[:, start] = np.nan_to_num(measured, nan=entry["fill"])
+            whole, unit = np.nan_to_num(measured, nan=entry["fill"]), entry.get("asinh")
+            features[:, start] = whole if unit is None else np.arcsinh(whole / unit)
             if gaps := int(np.isnan(measured).sum()):
                 filled.append(f"{gaps:,} in {entry['name']!r} with the median {entry['fill']:g}")
             start += 1
@@ -104,6 +160,32 @@ def make_features(table: Table, plan: ColumnPlan) -> np.ndarray:
     if unknown:
         notify(f"{table.name}: categories new to the model count as none: {_first_few(unknown)}")
     return features
+
+
+def _shown(table: Table, hidden: np.ndarray | None) -> np.ndarray:
+    return np.ones(len(table), bool) if hidden is None or hidden.all() else ~hidden
+
+
+def _width(entry: Mapping[str, Any]) -> int:
+    if "text" in entry:
+        return entry["text"]["buckets"]
+    return len(entry["categories"]) if "categories" in entry else 1
+
+
+def _positions(table: Table, plan: ColumnPlan) -> list[int]:
+    """The column of each entry of `plan`."""
+    found: dict[str, list[int]] = {}
+    for column, header in enumerate(table.headers):
+        found.setdefault(folded(header), []).append(column)
+    names = [entry["name"] for entry in plan]
+    if absent := [name for name in names if folded(name) not in found]:
+        raise InputError(
+            f"{table.name} lacks {listing(absent)}, which the model uses as features; "
+            "add the missing columns"
+        )
+    if repeated := [name for name in names if len(found[folded(name)]) > 1]:
+        raise InputError(f"{table.name} has two columns called {repeated[0]!r}; rename one")
+    return [found[folded(name)][0] for name in names]
 
 
 def _categories(cells: Sequence[str]) -> list[str]:

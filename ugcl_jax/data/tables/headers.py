@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 SPELLINGS: dict[str, tuple[str, ...]] = {
     role: tuple(spellings.split())
@@ -61,6 +61,12 @@ def matches(headers: Iterable[str], role: str) -> list[int]:
     ranks = _RANKS[role]
     found = [(ranks[key], at) for at, key in enumerate(map(bare, headers)) if key in ranks]
     return [at for _, at in sorted(found)]
+
+
+def named(headers: Sequence[str], name: str) -> list[int]:
+    """Positions of the `headers` that are `name`, or else are so but for case and spacing."""
+    exact = [at for at, header in enumerate(headers) if header == name]
+    return exact or [at for at, header in enumerate(headers) if folded(header) == folded(name)]
 
 
 def has_roles(headers: list[str], *roles: str) -> bool:

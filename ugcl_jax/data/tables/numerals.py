@@ -30,6 +30,10 @@ def is_missing(cell: str) -> bool:
     return cell.casefold() in MISSING
 
 
+def is_number(cell: str) -> bool:
+    return any(abs(value) <= _LARGEST for value in _readings(cell).values())
+
+
 def is_numeric(cells: Sequence[str]) -> bool:
     """Whether at least half of the values are meant as numbers, so that the rest are mistakes."""
     if _plain(cells) is not None:

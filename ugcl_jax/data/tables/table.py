@@ -1,12 +1,12 @@
 """A user's table: its columns by role, as labels, ids, splits and tasks."""
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ugcl_jax.data.tables.headers import SPELLINGS, SPLIT_SPELLINGS, bare, folded, matches
+from ugcl_jax.data.tables.headers import SPELLINGS, SPLIT_SPELLINGS, bare, folded, matches, named
 from ugcl_jax.errors import InputError, listing, notify, quoted
 from ugcl_jax.graphs.collection import among
 
@@ -51,6 +51,11 @@ class Table:
     def __len__(self) -> int:
         return len(self.columns[0])
 
+    def without(self, columns: Container[int | None]) -> "Table":
+        kept = [at for at in range(len(self.headers)) if at not in columns]
+        headers = [self.headers[at] for at in kept]
+        return replace(self, headers=headers, columns=[self.columns[at] for at in kept])
+
     def error(self, row: int, problem: str) -> InputError:
         """An error about data row `row`, counted from 0."""
         return InputError(f"{self.name}, {self.places([row])}: {problem}")
@@ -88,9 +93,7 @@ class Table:
         if requested is None:
             found = matches(self.headers, "label")
         else:
-            found = [at for at, header in enumerate(self.headers) if header == requested] or [
-                at for at, header in enumerate(self.headers) if folded(header) == folded(requested)
-            ]
+            found = named(self.headers, requested)
             if not found:
                 raise InputError(
                     f"{self.name} has no column {requested!r}; "

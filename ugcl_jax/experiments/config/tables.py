@@ -68,6 +68,8 @@ class Config(BaseModel):
             name: table.model_dump(mode="json", exclude_none=True, exclude=set(NOT_IN_CONFIGS))
             for name, table in tables.items()
         }
+        # Unused, `text` and `ignore` are left out, as in the configs that earlier runs resume by.
+        spelt["data"] = {key: value for key, value in spelt["data"].items() if value != []}
 
         def entry(method: Method) -> dict[str, Any]:
             recipe, shared = method.recipe, spelt["learner"]

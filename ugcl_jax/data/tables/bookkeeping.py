@@ -1,0 +1,91 @@
+"""Columns that name or date a row, and say nothing about it."""
+
+import re
+import unicodedata
+
+import numpy as np
+
+from ugcl_jax.data.tables.numerals import is_missing, numbers
+from ugcl_jax.data.tables.table import Table
+from ugcl_jax.errors import InputError
+
+_THING = (
+    "(?:row|line|record|entry|serial|sequence|seq|node|vertex|edge|link|item|object|sample|case"
+    "|account|acct|acc|user|customer|cust|client|member|employee|student|patient|person|subject"
+    "|author|paper|page|post|tweet|product|device|order|invoice|ticket|transaction|txn|tx|card"
+    "|policy|contract|passport|registration|reference|ref|phone|telephone|tel|mobile)"
+)
+# These are matched against a header's words, so that `paid` and `humid` do not end in an id.
+_SAYS_ID = re.compile(
+    rf"(?:.* )?(?:id|uid|uuid|guid|identifier|{_THING}id)(?: \d+)?|id (?:of |no|nr|num|{_THING}).*"
+    r"|pk|oid|fid|pmid|ssn|isbn|iban"
+)
+_NUMBER = "(?:no|nr|num|number|index|idx|key|code|ref|#)"
+_NUMBERS_THINGS = re.compile(rf"(?:.* )?{_THING} ?{_NUMBER}")
+_HINTS_AT_ID = re.compile(
+    rf"{_NUMBER}|s[lr]? no|row|line|record|serial|account|acct|user|customer|member|(?:tele)?phone"
+)
+_SAYS_TIME = re.compile(
+    r"(?:.* )?(?:time ?stamp|date|datetime|ts)(?: .*)?|.+ed (?:at|on)"
+    r"|t|time|year|month|week|day|when|since|created|updated|time ?step|unix ?time|epoch"
+)
+_DATE = re.compile(r"(?:\d{4}([-/.])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2\d\d(?:\d\d)?)(?:[ T].*)?")
+_FEWEST = 3
+_MANY = 20
+_LEAST_UNIX_TIME = 1e8
+
+
+def is_identifier(table: Table, column: int) -> bool:
+    """Whether both the header and the values are an identifier's.
+
+    The values are whole numbers, or text, that seldom repeat. Under `user_id` that is enough.
+    `page_number` may be a count, so its values must number the rows or have four digits or more;
+    under `index` or `account` they must number the rows or be equally long, of six digits or more.
+    """
+    header = _words(table.headers[column])
+    says_id, of_things = _SAYS_ID.fullmatch(header), _NUMBERS_THINGS.fullmatch(header)
+    if not (says_id or of_things or _HINTS_AT_ID.fullmatch(header)):
+        return False
+    cells = [cell for cell in table.columns[column] if not is_missing(cell)]
+    distinct = len(set(cells))
+    if not (distinct == len(cells) >= _FEWEST or distinct > max(_MANY, len(cells) // 2)):
+        return False
+    values = _numbers(table, column)
+    if values is None:
+        return bool(says_id or of_things)
+    if (values != np.round(values)).any():
+        return False
+    least, most = values.min(), values.max()
+    # Rows may have been deleted since they were numbered.
+    numbers_rows = distinct == len(cells) and least >= 0 and most - least < 2 * distinct
+    are_codes = (
+        least >= 1e3 if of_things else least >= 1e5 and len(f"{least:f}") == len(f"{most:f}")
+    )
+    return bool(says_id or numbers_rows or are_codes)
+
+
+def is_time(table: Table, column: int) -> bool:
+    """Whether a column says when. A duration, such as `travel_time`, does not."""
+    header = _words(table.headers[column])
+    if _SAYS_TIME.fullmatch(header):
+        return True
+    cells = [cell for cell in table.columns[column][:1000] if not is_missing(cell)]
+    if 2 * sum(_DATE.fullmatch(cell) is not None for cell in cells) > len(cells):
+        return True
+    values = _numbers(table, column) if cells and "time" in header.split() else None
+    return values is not None and bool(values.min() >= _LEAST_UNIX_TIME)
+
+
+def _words(header: str) -> str:
+    """`userID` and `User-Id` give `user id`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", header))
+    return " ".join(re.findall(r"[^\W\d_]+|\d+|#$", spaced.casefold()))
+
+
+def _numbers(table: Table, column: int) -> np.ndarray | None:
+    """The values that are not missing, or None unless all are numbers."""
+    try:
+        values = numbers(table, column)
+    except InputError:
+        return None
+    return values[~np.isnan(values)]
