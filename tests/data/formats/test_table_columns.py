@@ -66,6 +66,12 @@ def test_text_comes_last_and_numbers_beside_it_are_of_order_one(read):
         assert (read(NETWORK, dataset.featuriser, **options).graphs.features != features).nnz == 0
 
 
+def test_an_empty_text_column_waits_for_later_lessons(read):
+    with pytest.warns(UgclWarning, match="no row has any text"):
+        dataset = read({"nodes": "id,bio\na,\n", "edges": "source,target\n"}, text="bio")
+    assert read(NETWORK, dataset.featuriser).graphs.features.nnz
+
+
 def test_the_hashes_never_change():
     assert sorted(buckets("Ab 東京")) == [
         1947,

@@ -39,6 +39,8 @@ def plan_nodes(
     text = text_columns(nodes, options.text, taken)
     if text and options.features in KINDS:
         raise InputError(f"--text has no effect with features = {options.features}; drop either")
+    if empty := [nodes.headers[at] for at in text if not any(nodes.columns[at])]:
+        notify(f"{nodes.name}: --text names {listing(empty)}, where no row has any text")
     columns = [] if options.features in KINDS else headed_columns(nodes, {*taken, *text})
     identifiers = [at for at in columns if is_identifier(nodes, at)]
     if identifiers:
