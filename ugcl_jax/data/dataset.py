@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ugcl_jax.data.scenarios import item_rules
 from ugcl_jax.graphs.collection import GraphSet, Items, Scenario
+from ugcl_jax.graphs.hashing import text_hashes
 
 
 class Unreadable(NamedTuple):
@@ -74,4 +77,10 @@ class Dataset:
 
     def items(self) -> Items:
         """Every item, labelled or not."""
-        return Items(self.scenario, self.graphs, np.arange(len(self)), self.labels)
+        return Items(self.scenario, self.graphs, np.arange(len(self)), self.labels, self._node_keys)
+
+    @cached_property
+    def _node_keys(self) -> np.ndarray | None:
+        """`keys` identify the nodes, unless the items are graphs."""
+        keys = item_rules(self.scenario).per_item(per_graph=None, per_node=self.keys)
+        return None if keys is None else text_hashes(keys)

@@ -1,6 +1,5 @@
 """Decides which items of a dataset a lesson teaches, and keeps the account."""
 
-import hashlib
 import math
 from collections import Counter
 from collections.abc import Iterable
@@ -16,7 +15,7 @@ from ugcl_jax.data.tables.numerals import numbers
 from ugcl_jax.data.tables.table import Table, text_array
 from ugcl_jax.errors import InputError, listing, notify
 from ugcl_jax.graphs.collection import Items, among
-from ugcl_jax.graphs.hashing import mix
+from ugcl_jax.graphs.hashing import mix, text_hashes
 from ugcl_jax.graphs.units import UNITS
 from ugcl_jax.models.params import Params
 from ugcl_jax.models.scaler import outlying_share
@@ -43,10 +42,10 @@ def select(
             f"{dataset.name} has no labelled item to train on; check its labels and any split "
             "column, or name the label column with --label"
         )
-    hashes = np.column_stack([keys, _text_hashes(labels)])
+    hashes = np.column_stack([keys, text_hashes(labels)])
     pairs = mix(hashes[:, 0]) + hashes[:, 1]
     before = np.isin(pairs, mix(taught[:, 0]) + taught[:, 1])
-    background = _text_hashes(UNITS[dataset.scenario].background)
+    background = text_hashes(UNITS[dataset.scenario].background)
     is_known = np.isin(hashes[:, 0], taught[~np.isin(taught[:, 1], background), 0])
     if dataset.presumed is not None:
         before |= is_known & dataset.presumed
@@ -87,7 +86,7 @@ def item_keys(dataset: Dataset, edges: bool) -> np.ndarray:
     With `edges`, graphs that differ only in their edges' kinds or features are different items.
     """
     if dataset.keys is not None:
-        return _text_hashes(dataset.keys)
+        return text_hashes(dataset.keys)
     items = dataset.items()
     return UNITS[dataset.scenario].hashes(items if edges else items.without_edge_data())
 
@@ -152,9 +151,3 @@ def _first_rows(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
     first = np.zeros(len(mask), bool)
     first[np.flatnonzero(mask)[np.unique(values[mask], return_index=True)[1]]] = True
     return first
-
-
-def _text_hashes(texts: Iterable[str]) -> np.ndarray:
-    encoded = (text.encode(errors="surrogatepass") for text in texts)
-    digests = b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in encoded)
-    return np.frombuffer(digests, "<u8")

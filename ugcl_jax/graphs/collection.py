@@ -13,6 +13,9 @@ Features: TypeAlias = np.ndarray | sparse.csr_array
 BACKGROUND = "other"
 """In `nodes-in-graphs`, the label of nodes that belong to no class of interest."""
 
+DESCRIPTORS = "descriptors"
+"""The key of `GraphSet.graph_features` in a GraphsTuple's `globals`."""
+
 
 def among(labels: np.ndarray, names: Iterable[str]) -> np.ndarray:
     """(K,) true for the labels that are one of `names`; `np.isin` is quadratic on objects."""
@@ -59,6 +62,9 @@ class GraphSet:
         offsets: (G + 1,). Graph g owns nodes `offsets[g]:offsets[g + 1]`, perhaps none.
         edge_kinds: int8 codes from 1, one per entry of `adjacency.data`, or None.
         edge_features: (E, D) float32, a row per entry of `adjacency.data`, or None.
+        graph_features: (G, D) float32 of order one, such as molecules' descriptors, or None.
+        parents: for molecules, G graphs: the neutral parent of each salt or ion, and an empty
+            graph for any other molecule.
     """
 
     features: Features
@@ -66,6 +72,8 @@ class GraphSet:
     offsets: np.ndarray
     edge_kinds: np.ndarray | None = None
     edge_features: np.ndarray | None = None
+    graph_features: np.ndarray | None = None
+    parents: "GraphSet | None" = None
 
     @classmethod
     def from_edges(
@@ -116,7 +124,7 @@ class GraphSet:
 
     @classmethod
     def concatenate(cls, parts: Sequence["GraphSet"]) -> Self:
-        """The graphs of all `parts`, in order, with the edge data that all have alike."""
+        """The graphs of all `parts`, in order, with the optional data that all have alike."""
         first_nodes = offsets_of([part.node_count for part in parts])
         blocks = [part.adjacency for part in parts]
         adjacency = csr(
@@ -130,12 +138,15 @@ class GraphSet:
             features = sparse.vstack([sparse.csr_array(p.features) for p in parts], format="csr")
         else:
             features = np.concatenate([part.features for part in parts])
+        parents = [part.parents for part in parts if part.parents is not None]
         return cls(
             features,
             adjacency,
             offsets_of(np.concatenate([part.sizes for part in parts])),
             _joined([part.edge_kinds for part in parts]),
             _joined([part.edge_features for part in parts]),
+            _joined([part.graph_features for part in parts]),
+            cls.concatenate(parents) if len(parents) == len(parts) else None,
         )
 
     def __len__(self) -> int:
@@ -189,7 +200,19 @@ class GraphSet:
             csr(self.adjacency.data[edges], senders, offsets_of(counts), len(nodes)),
             offsets_of(sizes),
             *self.edge_data(edges),
+            None if self.graph_features is None else self.graph_features[graphs],
+            None if self.parents is None else self.parents.take(graphs),
         )
+
+    def as_parents(self) -> "GraphSet":
+        """These graphs, with each one that has a parent replaced by it."""
+        parents, whole = self.parents, replace(self, parents=None)
+        # A program that has changed the feature columns has left the parents behind.
+        if parents is None or not parents.node_count or parents.width != self.width:
+            return whole
+        chosen = np.arange(len(self)) + len(self) * (parents.sizes > 0)
+        graphs = GraphSet.concatenate([whole, parents]).take(chosen)
+        return replace(graphs, graph_features=self.graph_features)
 
     def edge_data(self, edges: np.ndarray) -> tuple[np.ndarray | None, np.ndarray | None]:
         """The kinds and the features at positions `edges` of `adjacency.data`; zeros at -1."""
@@ -233,12 +256,15 @@ class Items:
         graphs: all that a learner may see of the data.
         index: (K,) each item's graph or node number in `graphs`.
         labels: (K,) strings, empty where unknown.
+        node_keys: in `nodes`, (N,) a hash of each node's id, by which it is known in any file.
+            Without them, its number stands for it.
     """
 
     scenario: Scenario | Literal["vectors"]
     graphs: GraphSet
     index: np.ndarray
     labels: np.ndarray
+    node_keys: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.index)

@@ -1,5 +1,8 @@
 """Stable 64-bit hashes of nodes and graphs. Edge kinds and features count where given."""
 
+import hashlib
+from collections.abc import Iterable
+
 import numpy as np
 from scipy import sparse
 
@@ -16,6 +19,13 @@ def mix(values: np.ndarray) -> np.ndarray:
         mixed *= np.uint64(factor)
     mixed ^= mixed >> np.uint64(31)
     return mixed
+
+
+def text_hashes(texts: Iterable[str]) -> np.ndarray:
+    """A hash of each text."""
+    encoded = (text.encode(errors="surrogatepass") for text in texts)
+    digests = b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in encoded)
+    return np.frombuffer(digests, "<u8")
 
 
 def row_hashes(features: Features) -> np.ndarray:

@@ -128,11 +128,7 @@ def edge_features(graph: GraphsTuple) -> jax.Array:
 def dense_nodes(graph: GraphsTuple) -> GraphsTuple:
     """`graph` with its node features as an (N, F) array, if they were sparse."""
     nodes = graph.nodes
-    if not isinstance(nodes, SparseMatrix):
-        return graph
-    return graph._replace(
-        nodes=jnp.zeros(nodes.shape).at[nodes.rows, nodes.columns].add(nodes.values)
-    )
+    return graph._replace(nodes=nodes.dense()) if isinstance(nodes, SparseMatrix) else graph
 
 
 def adjacency(graph: GraphsTuple, plan: Plan | None = None) -> SparseMatrix:

@@ -34,6 +34,9 @@ class SparseMatrix:
     shape: tuple[int, int] = field(metadata={"static": True})
     ordering: Ordering | None = None
 
+    def dense(self) -> jax.Array:
+        return jnp.zeros(self.shape).at[self.rows, self.columns].add(self.values)
+
 
 def multiply(matrix: SparseMatrix, dense: jax.Array) -> jax.Array:
     """`matrix @ dense`: (R, C) by (C, H) gives (R, H). Jittable.

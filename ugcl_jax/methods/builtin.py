@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal
 
+from ugcl_jax.methods.analytic import ANALYTIC
 from ugcl_jax.methods.closed_form.learner import exact_learner
 from ugcl_jax.methods.closed_form.solving import ExactReadout
 from ugcl_jax.methods.contract import Learner
@@ -18,7 +19,6 @@ from ugcl_jax.methods.settings import (
     NetworkSettings,
     OptimizerSettings,
     PerceptronSettings,
-    RandomFeatureSettings,
     ReservoirSettings,
     SamplingSettings,
     Settings,
@@ -26,25 +26,12 @@ from ugcl_jax.methods.settings import (
     TrainingSettings,
     keys_of,
 )
-from ugcl_jax.methods.targets import require_classes, target_of
+from ugcl_jax.methods.targets import require_classes
 from ugcl_jax.models.encoders.contract import FrozenEncoder
-from ugcl_jax.models.encoders.random_features import (
-    DiffusionFeatures,
-    GraphFeatures,
-    NeighbourFeatures,
-)
 from ugcl_jax.models.encoders.reservoir import Reservoir
 
 TRAINING = keys_of(TrainingSettings, OptimizerSettings)
 RESERVOIR = keys_of(ReservoirSettings, EncodingSettings)
-
-ANALYTIC: dict[str, tuple[Any, ExactReadout]] = {
-    "graphs": (GraphFeatures(), ExactReadout(standardise=True)),
-    # Nodes drift as their graph grows, which leaving one out cannot show; shrinkage guards it.
-    "nodes": (DiffusionFeatures(), ExactReadout(least_shrinkage=0.3)),
-    # Blank boxes taken as background hide some fields, and that noise drives the choice too high.
-    "nodes-in-graphs": (NeighbourFeatures(), ExactReadout(most_shrinkage=0.1)),
-}
 
 
 def over_network(strategy: StrategyRecipe) -> Recipe:
@@ -86,14 +73,6 @@ def exact_over_reservoir(solver: Literal["lda", "ridge"]) -> Recipe:
     return Recipe(exact_learner, RESERVOIR | keys_of(ShrinkageSettings), parts=parts)
 
 
-def analytic_parts(settings: Settings) -> dict[str, Any]:
-    """Wide random features with exact streaming LDA, or ridge regression for numeric targets."""
-    encoder, readout = ANALYTIC[settings.scenario]
-    if target_of(settings).is_numeric:
-        readout = ExactReadout("ridge", readout.standardise)
-    return {"encoder": replace(encoder, width=settings.random_features), "readout": readout}
-
-
 def reservoir_encoder(settings: Settings) -> FrozenEncoder:
     """The encoder of the `gesn` methods."""
     reservoir = Reservoir(**settings.model_dump(include=set(keys_of(ReservoirSettings))))
@@ -119,10 +98,5 @@ RECIPES: dict[str, Recipe] = {
     "gesn-joint": over_reservoir(STRATEGIES["joint"]),
     "gesn-slda": exact_over_reservoir("lda"),
     "gesn-ridge": exact_over_reservoir("ridge"),
-    "analytic": Recipe(
-        exact_learner,
-        keys_of(RandomFeatureSettings, ShrinkageSettings),
-        {"random_features": lambda settings: ANALYTIC[settings.scenario][0].width},
-        analytic_parts,
-    ),
+    "analytic": ANALYTIC,
 }

@@ -14,6 +14,7 @@ from ugcl_jax.methods.settings import (
     RandomFeatureSettings,
     ReservoirSettings,
     Settings,
+    ViewSettings,
     keys_of,
     with_defaults,
 )
@@ -24,7 +25,7 @@ from ugcl_jax.validation import validated
 REPLACED_SETTINGS = {
     "network": keys_of(NetworkSettings),
     "optimizer": keys_of(OptimizerSettings),
-    "encoder": keys_of(ReservoirSettings, RandomFeatureSettings, "graph_radius"),
+    "encoder": keys_of(ReservoirSettings, RandomFeatureSettings, ViewSettings, "graph_radius"),
 }
 """The parts that a user may bring, with the settings that each takes the place of."""
 
@@ -76,6 +77,8 @@ class Recipe:
         reads.difference_update(UNITS[settings.scenario].unread_settings)
         if settings.selection != "coverage":
             reads.discard("coverage_distance")
+        if settings.edition == 1:
+            reads.discard("keep")
         return self.own_keys | keys_of(ProblemSettings) | reads
 
     def idle_keys(self, settings: Settings, parts: Mapping[str, Any] | None = None) -> set[str]:

@@ -151,12 +151,18 @@ class RandomFeatureSettings(Part):
     random_features: PositiveInt | None = None
 
 
+class ViewSettings(Part):
+    edition: Annotated[int, Field(ge=1, le=2)] = 2
+    keep: NonNegativeInt = 8192
+
+
 class ShrinkageSettings(Part):
     shrinkage: Annotated[float, Field(ge=1e-15, le=1e15)] | Literal["auto"] = "auto"
 
 
 # Pydantic lists the fields of the last base first.
 class Settings(
+    ViewSettings,
     ShrinkageSettings,
     RandomFeatureSettings,
     PerceptronSettings,

@@ -45,6 +45,14 @@ class Target(ABC):
         """(K,) the labels as numbers."""
 
     @abstractmethod
+    def groups(self, codes: Any) -> Any:
+        """(K,) the class of each encoded label; zeros if there are no classes. Jittable."""
+
+    @abstractmethod
+    def goals(self, codes: Any, count: int) -> Any:
+        """(K, count) what a ridge regression should give for them. Jittable."""
+
+    @abstractmethod
     def moment_rows(self, vectors: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows whose moments an exact readout needs, and (K,) the group of each."""
 
@@ -87,6 +95,12 @@ class ClassTarget(Target):
         own = np.isin(slots, codes)
         return ClassMasks(slots < old, slots < known, own if own.sum() > 1 else slots < known)
 
+    def groups(self, codes: Any) -> Any:
+        return codes
+
+    def goals(self, codes: Any, count: int) -> Any:
+        return (codes[:, None] == np.arange(count)).astype(np.float32)
+
     def moment_rows(self, vectors: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return vectors, codes
 
@@ -124,9 +138,15 @@ class NumberTarget(Target):
             )
         return numbers
 
+    def groups(self, codes: Any) -> Any:
+        return np.zeros(len(codes), np.int32)
+
+    def goals(self, codes: Any, count: int) -> Any:
+        return codes[:, None]
+
     def moment_rows(self, vectors: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The number is a last column, and all rows are one group."""
-        return np.c_[vectors, codes], np.zeros(len(codes), np.int32)
+        return np.c_[vectors, codes], self.groups(codes)
 
     def decode(
         self, scores: np.ndarray, classes: tuple[str, ...]

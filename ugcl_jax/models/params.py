@@ -30,6 +30,11 @@ def host_generator(key: jax.Array) -> np.random.Generator:
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
 
+def as_float32(**values: Any) -> Params:
+    """Host arrays of the values."""
+    return {name: np.asarray(value, np.float32) for name, value in values.items()}
+
+
 def glorot(key: jax.Array, shapes: Params) -> Params:
     """A tree like `shapes`: Glorot-uniform in the last two axes, else 1 for a "scale" and 0."""
 

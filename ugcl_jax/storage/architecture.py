@@ -6,6 +6,8 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from ugcl_jax.methods.closed_form.solving import ExactReadout
+from ugcl_jax.methods.views.item_views import GraphViews, NodeInGraphViews
+from ugcl_jax.methods.views.network_learner import NetworkViews
 from ugcl_jax.models.backbones.network import Network
 from ugcl_jax.models.backbones.perceptron import Perceptron
 from ugcl_jax.models.encoders.random_features import (
@@ -23,6 +25,9 @@ PART_TYPES: dict[str, type] = {
     "diffusion-features": DiffusionFeatures,
     "neighbour-features": NeighbourFeatures,
     "exact-readout": ExactReadout,
+    "graph-views": GraphViews,
+    "network-views": NetworkViews,
+    "node-in-graph-views": NodeInGraphViews,
 }
 """A name stands for one set of equations for good. Other equations get another name."""
 

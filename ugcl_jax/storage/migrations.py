@@ -30,7 +30,7 @@ _READS = {
     "gesn-lwf": _READOUT + _DISTILLATION,
     "gesn-ewc": _READOUT + _PENALTY,
     **dict.fromkeys(("gesn-slda", "gesn-ridge"), _RESERVOIR + "shrinkage"),
-    "analytic": "random_features shrinkage",
+    "analytic": "random_features shrinkage edition",
     "majority": "",
 }
 _UNREAD = {
@@ -39,6 +39,7 @@ _UNREAD = {
     "nodes-in-graphs": {"batching", "fanouts", "stored_fanouts", "pooling"},
 }
 _DEFAULTS: dict[str, Table] = {
+    "analytic": {"edition": 1},
     "ewc": {"penalty": 1000.0},
     "gesn-ewc": {"penalty": 1000.0},
     "mas": {"penalty": 1.0},

@@ -148,7 +148,7 @@ def test_bonds():
     assert [bonds[0, 1], bonds[1, 2], bonds[2, 3]] == [double, single, triple]
     assert [bonds[4, 9], bonds[10, 11]] == [aromatic, higher]
     assert all(bonds[u, v] == bonds[v, u] for u, v in bonds)
-    assert from_smiles(["C", "[Na+].[Cl-]"]).graphs.edge_features.shape == (0, 5)
+    assert from_smiles(["C", "[Na+].[Cl-]"]).graphs.edge_features.shape == (0, 9)
     many = from_smiles(["C"] * 300 + ["C=O"], options=ReadOptions(features="degree"))
     assert on_edges(many.graphs) == {(300, 301): double, (301, 300): double}
 

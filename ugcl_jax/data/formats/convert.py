@@ -25,7 +25,7 @@ from ugcl_jax.data.formats.parts import Part, as_array, as_column, as_numbers, p
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.scenarios import item_rules
 from ugcl_jax.errors import InputError, listing, notify
-from ugcl_jax.graphs.collection import Scenario
+from ugcl_jax.graphs.collection import DESCRIPTORS, Scenario
 
 _PYG_MASKS = {"train_mask": "train", "val_mask": "valid", "test_mask": "test"}
 
@@ -109,7 +109,7 @@ def from_graphs_tuples(
     if labels is not None:
         labels = as_column(labels, f"{name}: labels")
     else:
-        labels = _joined_columns([(f"{where}: globals", graph.globals) for where, graph in listed])
+        labels = _joined_columns([(f"{where}: globals", _labels_of(g)) for where, g in listed])
     return parts_dataset(name, parts, labels, scenario, options, featuriser)
 
 
@@ -221,6 +221,12 @@ def _edge_fields(edges: Any, count: int) -> tuple[Any, Any, list[str]]:
     if features is not None:
         fields.pop("kind", None)  # The features that `to_graphs_tuple` gives hold it, one-hot.
     return weights, features, [str(key) for key in fields]
+
+
+def _labels_of(graph: Any) -> Any:
+    """The `globals`, unless they are the descriptors that `to_graphs_tuple` put there."""
+    is_described = isinstance(graph.globals, Mapping) and graph.globals.keys() == {DESCRIPTORS}
+    return None if is_described else graph.globals
 
 
 def _names(names: str | Sequence[str]) -> list[str]:

@@ -11,7 +11,7 @@ from rdkit import RDConfig
 
 from ugcl_jax.data.checks import check_kind
 from ugcl_jax.data.dataset import Dataset, Unreadable
-from ugcl_jax.data.features.atoms import AROMATIC_COLUMN
+from ugcl_jax.data.features.atoms import AROMATIC_COLUMN, STEREO_LABELS
 from ugcl_jax.data.features.featureless import with_fallback
 from ugcl_jax.data.formats.smiles import Parsed, is_smiles_row, parse_mol_blocks, parse_smiles
 from ugcl_jax.data.limits import check_limit
@@ -22,6 +22,7 @@ from ugcl_jax.data.tables.finding import TableLayout, parse_table
 from ugcl_jax.data.tables.headers import has_roles, matches
 from ugcl_jax.data.tables.table import Table, text_array
 from ugcl_jax.errors import InputError, notify
+from ugcl_jax.graphs.collection import GraphSet
 
 KIND = "molecules"
 _LAYOUT = TableLayout("a 'smiles' column", lambda cells: has_roles(cells, "smiles"), is_smiles_row)
@@ -164,14 +165,24 @@ def _dataset(
 
 def _with_features(dataset: Dataset, features: str, aromatic_flag: bool) -> Dataset:
     """`dataset`, which has all 74 atom features, with those that were asked for."""
-    graphs, note = dataset.graphs, "74 atom features"
-    if features != "atoms":
-        graphs, note = with_fallback(graphs, features)
-    elif not aromatic_flag:
-        graphs = replace(graphs, features=np.delete(graphs.features, AROMATIC_COLUMN, axis=1))
-        note = "73 atom features, the aromatic flag withheld"
+    graphs, note = _reduced(dataset.graphs, features, aromatic_flag)
+    assert graphs.parents is not None
+    graphs = replace(graphs, parents=_reduced(graphs.parents, features, aromatic_flag)[0])
     featuriser = {"kind": KIND, "features": features, "aromatic_flag": aromatic_flag}
     return replace(dataset, graphs=graphs, feature_note=note, featuriser=featuriser)
+
+
+def _reduced(graphs: GraphSet, features: str, aromatic_flag: bool) -> tuple[GraphSet, str]:
+    """Descriptors and bond orders would give away what is withheld of the atoms."""
+    if features == "atoms" and aromatic_flag:
+        return graphs, "74 atom features"
+    assert graphs.edge_features is not None
+    stereo = graphs.edge_features[:, -len(STEREO_LABELS) :]
+    graphs = replace(graphs, edge_features=stereo, graph_features=None)
+    if features != "atoms":
+        return with_fallback(graphs, features)
+    others = np.delete(graphs.features, AROMATIC_COLUMN, axis=1)
+    return replace(graphs, features=others), "73 atom features, the aromatic flag withheld"
 
 
 def _reported(table: Table, dataset: Dataset, options: ReadOptions) -> Dataset:

@@ -1,17 +1,20 @@
 """From SMILES and mol blocks to graphs, with a reason for each one that is no molecule."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from rdkit import Chem, rdBase
 
-from ugcl_jax.data.features.atoms import molecule_graphs
+from ugcl_jax.data.features.atoms import Molecule
+from ugcl_jax.data.features.parents import described_graphs
 from ugcl_jax.errors import quoted
 from ugcl_jax.graphs.collection import GraphSet
 
 MAX_ATOMS = 2000
 """Far above any small molecule. RDKit's recursion overflows the stack on much longer chains."""
+_ATOM_MAP = re.compile(r":\d+(?=\])")
 _CHUNK = 256  # RDKit's molecules are several times the size of their graphs: hold few at a time.
 
 
@@ -40,24 +43,25 @@ def is_smiles_row(cells: list[str]) -> bool:
     return not parse_smiles(cells[:1]).faults
 
 
-def _parse_all(texts: Sequence[str], parse: Callable[[str], tuple[Any, str]]) -> Parsed:
+def _parse_all(texts: Sequence[str], parse: Callable[[str], Molecule]) -> Parsed:
     parts, molecules, canonical, faults = [], [], {}, {}
     with rdBase.BlockLogs():
         for at, text in enumerate(texts):
             try:
-                molecule, canonical[at] = parse(text)
+                molecule = parse(text)
             except _InvalidMoleculeError as error:
                 faults[at] = str(error)
                 continue
             molecules.append(molecule)
+            canonical[at] = molecule.canonical
             if len(molecules) == _CHUNK:
-                parts.append(molecule_graphs(molecules))
+                parts.append(described_graphs(molecules))
                 molecules = []
-        parts.append(molecule_graphs(molecules))
+        parts.append(described_graphs(molecules))
     return Parsed(GraphSet.concatenate(parts), canonical, faults)
 
 
-def _from_smiles(smiles: str) -> tuple[Any, str]:
+def _from_smiles(smiles: str) -> Molecule:
     # RDKit would read both as molecules: nothing, or the part before the space.
     if not smiles:
         raise _InvalidMoleculeError("the SMILES is empty")
@@ -68,14 +72,27 @@ def _from_smiles(smiles: str) -> tuple[Any, str]:
     molecule = Chem.MolFromSmiles(smiles)
     if molecule is None:
         raise _InvalidMoleculeError(f"{quoted(smiles)} is not a valid SMILES")
+    if _ATOM_MAP.search(smiles):
+        return _from_smiles(_ATOM_MAP.sub("", smiles))
     canonical = Chem.MolToSmiles(molecule)
     # Needless brackets, as in [CH4], change an atom's implicit valence and so its features.
-    if smiles.count("[") > canonical.count("["):
-        molecule = Chem.MolFromSmiles(canonical) or molecule
-    return molecule, canonical
+    if _bracketed(smiles) - _bracketed(canonical):
+        plain = Chem.MolFromSmiles(canonical) or molecule
+        if smiles.count("[") > canonical.count("[") or _implied(plain) != _implied(molecule):
+            molecule = plain
+    return Molecule(molecule, canonical)
 
 
-def _from_mol_block(record: str) -> tuple[Any, str]:
+def _bracketed(smiles: str) -> Counter[str]:
+    return Counter(re.findall(r"\[[^]]*\]", smiles.replace("@", "")))
+
+
+def _implied(molecule: Any) -> int:
+    """The hydrogens that its spelling leaves unsaid."""
+    return sum(atom.GetNumImplicitHs() for atom in molecule.GetAtoms())
+
+
+def _from_mol_block(record: str) -> Molecule:
     try:
         _check_size(Chem.MolFromMolBlock(record, sanitize=False))
         molecule = Chem.MolFromMolBlock(record)

@@ -87,7 +87,8 @@ class _Nodes(StreamRules):
             graphs = items.graphs.subgraph(nodes)
         numbers = np.empty(len(stages), int)
         numbers[nodes] = np.arange(len(nodes))
-        return replace(items, graphs=graphs, index=numbers[items.index])
+        keys = None if items.node_keys is None else items.node_keys[nodes]
+        return replace(items, graphs=graphs, index=numbers[items.index], node_keys=keys)
 
 
 class _NodesInGraphs(StreamRules):

@@ -75,28 +75,36 @@ def choose_for_classes(
 ) -> tuple[float, float]:
     """The shrinkage and inverse temperature b of least leave-one-out Brier score.
 
-    Probabilities are softmax(b * output), and all classes count equally. The
-    Brier score is bounded, so a few outlying graphs cannot decide.
+    Probabilities are softmax(b * output), and all classes count equally.
     """
     weights = 1 / np.bincount(labels)[labels]
 
     @cache
     def loss_and_scale(shrinkage: float) -> tuple[float, float]:
-        outputs = solver.held_out(shrinkage)
-        top_k = np.argsort(-outputs, axis=1)[:, :TOP_K].T
-        outputs = np.take_along_axis(outputs.T, top_k, axis=0)
-        outputs -= outputs[0]
-        scales = SHARPNESSES / (np.median(-outputs[1]) or 1.0)
-        chances = np.exp(np.maximum(scales[:, None, None] * outputs, -50))
-        chances /= chances.sum(axis=1, keepdims=True)
-        briers = 1 + (chances * (chances - 2 * (top_k == labels))).sum(axis=1)
-        losses = briers @ weights / weights.sum()
-        # Where every probe is right, this keeps confidence from running to certainty.
-        best = np.flatnonzero(losses <= losses.min() + TIE / 10)[0]
-        return float(losses[best]), float(scales[best])
+        return least_brier(solver.held_out(shrinkage), labels, weights)
 
-    shrinkage = _least(lambda shrinkage: loss_and_scale(shrinkage)[0], search)
+    shrinkage = least_shrinkage(lambda shrinkage: loss_and_scale(shrinkage)[0], search)
     return shrinkage, loss_and_scale(shrinkage)[1]
+
+
+def least_brier(
+    outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray
+) -> tuple[float, float]:
+    """The least weighted Brier score of softmax(b * outputs), for (K, C) outputs, and that b.
+
+    The Brier score is bounded, so a few outlying graphs cannot decide.
+    """
+    top_k = np.argsort(-outputs, axis=1)[:, :TOP_K].T
+    outputs = np.take_along_axis(outputs.T, top_k, axis=0)
+    outputs -= outputs[0]
+    scales = SHARPNESSES / (np.median(-outputs[1]) or 1.0)
+    chances = np.exp(np.maximum(scales[:, None, None] * outputs, -50))
+    chances /= chances.sum(axis=1, keepdims=True)
+    briers = 1 + (chances * (chances - 2 * (top_k == labels))).sum(axis=1)
+    losses = briers @ weights / weights.sum()
+    # Where every probe is right, this keeps confidence from running to certainty.
+    best = np.flatnonzero(losses <= losses.min() + TIE / 10)[0]
+    return float(losses[best]), float(scales[best])
 
 
 def choose_for_targets(solver: Solver, targets: np.ndarray, search: ShrinkageRange) -> float:
@@ -105,10 +113,10 @@ def choose_for_targets(solver: Solver, targets: np.ndarray, search: ShrinkageRan
     def log_error(shrinkage: float) -> float:
         return float(np.log(np.abs(solver.held_out(shrinkage)[:, 0] - targets).mean() + 1e-30))
 
-    return _least(log_error, search)
+    return least_shrinkage(log_error, search)
 
 
-def _least(loss: Callable[[float], float], search: ShrinkageRange) -> float:
+def least_shrinkage(loss: Callable[[float], float], search: ShrinkageRange) -> float:
     """The shrinkage of least loss: by powers of ten, then half a power each way."""
     if search.least == search.most:
         return search.least

@@ -14,7 +14,7 @@ from ugcl_jax.methods.targets import CLASSES, NUMBER, Target
 from ugcl_jax.models.params import Params
 from ugcl_jax.models.readouts import leave_one_out
 from ugcl_jax.models.readouts.leave_one_out import Probes, Solver
-from ugcl_jax.models.readouts.moments import Moments
+from ugcl_jax.models.readouts.moments import Moments, inverse_deviations
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def solve(
     centre, factors = moments.centre, np.ones(len(moments.centre))
     if readout.standardise:
         inputs = len(factors) - target.is_numeric
-        factors[:inputs] = _inverse_deviations(moments)[:inputs]
+        factors[:inputs] = inverse_deviations(moments)[:inputs]
         moments, probes = moments.scaled(factors), probes._replace(vectors=probes.vectors * factors)
     search = ShrinkageRange(readout.least_shrinkage, readout.most_shrinkage)
     if is_set := settings.shrinkage != "auto":
@@ -104,11 +104,3 @@ _SOLUTIONS: dict[Target, Callable[[ExactReadout, Moments, Probes, ShrinkageRange
     CLASSES: _for_classes,
     NUMBER: _for_a_number,
 }
-
-
-def _inverse_deviations(moments: Moments) -> np.ndarray:
-    """(D,) one over each column's standard deviation; 0 if it is constant up to float32."""
-    between = moments.counts @ np.square(moments.centred_means)
-    deviations = np.sqrt((np.diag(moments.scatter) + between) / moments.counts.sum())
-    varies = deviations > 1e-5 * np.abs(moments.centre) + 1e-7
-    return varies / np.where(varies, deviations, 1)

@@ -1,10 +1,11 @@
 """What the library asks of a frozen encoder."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ugcl_jax.graphs.collection import GraphSet
 from ugcl_jax.graphs.padded import GraphsTuple, Plan
@@ -20,6 +21,8 @@ class Encoded(NamedTuple):
 
 class FrozenEncoder(ABC):
     """From a padded graph to a vector for each graph or node. Hashable."""
+
+    dtype: ClassVar[type] = np.float32
 
     @property
     def quotient_above(self) -> int | None:

@@ -1,4 +1,4 @@
-"""The encoders of `analytic`: wide random features of each item's surroundings, one a scenario.
+"""The encoders of `analytic`, edition 1: wide random features of each item's surroundings.
 
 Their constants were chosen on the validation items of a dozen data sets at once.
 """
@@ -18,7 +18,7 @@ from ugcl_jax.graphs.sparse import SparseMatrix, multiply
 from ugcl_jax.models.backbones.layers import propagate
 from ugcl_jax.models.encoders.contract import Encoded, FrozenEncoder, pooled, settled
 from ugcl_jax.models.encoders.reservoir import Reservoir
-from ugcl_jax.models.params import Params, host_generator
+from ugcl_jax.models.params import Params, as_float32, host_generator
 
 FITTED_NODES = 4096
 """Scales are estimated from about so many of the first task's nodes."""
@@ -64,7 +64,7 @@ class GraphFeatures(FrozenEncoder):
         if graphs.width > PLAIN_COLUMNS:
             plain = rng.normal(size=plain.shape)
         structure[-1] -= mean @ kernel + structure[0]
-        return _float32(
+        return as_float32(
             kernel=kernel,
             structure=structure,
             recurrent=self.reservoir.init(key, 0)["recurrent"],
@@ -73,6 +73,12 @@ class GraphFeatures(FrozenEncoder):
             bias=rng.normal(size=self.width) * 0.7 * gains,
             plain=plain,
         )
+
+    def inputs(
+        self, params: Params, graph: GraphsTuple, plan: Plan | None
+    ) -> tuple[jax.Array, jax.Array]:
+        """What each node's features add to the reservoir's drive, and those pooled as they are."""
+        return project(graph.nodes, params["kernel"]), project(graph.nodes, params["plain"])
 
     def apply(
         self, params: Params, graph: GraphsTuple, plan: Plan | None = None, counts: Any = None
@@ -84,14 +90,15 @@ class GraphFeatures(FrozenEncoder):
         cycles = cycle_counts(graph, plan, totals[:, 0], self.largest_counted)
         structure = jnp.hstack([jnp.log1p(degrees), jnp.log1p(cycles), jnp.ones_like(degrees)])
 
-        drive = project(graph.nodes, params["kernel"]) + structure @ params["structure"]
+        drive, plain = self.inputs(params, graph, plan)
+        drive += structure @ params["structure"]
         means = _normalised(links)
         states, _, status = self.reservoir.settle(params["recurrent"], drive, means, graph, plan)
         states -= params["centre"]
         around = multiply(means, states) * jnp.sqrt(jnp.minimum(degrees, 1e4))
         wide = jnp.tanh(jnp.hstack([states, around]) @ params["wide"] + params["bias"])
 
-        plain = jnp.hstack([project(graph.nodes, params["plain"]), structure[:, :-1]])
+        plain = jnp.hstack([plain, structure[:, :-1]])
         few = self.width * 3 // 10
         sums, sizes = pooled("sum", graph, wide, plan, counts), jnp.maximum(totals[:, :1], 1)
         by_size = sums[:, few:], sums[:, :few] / jnp.sqrt(sizes), sums[:, few : 2 * few] / sizes
@@ -117,7 +124,7 @@ class DiffusionFeatures(FrozenEncoder):
         used = (_sample(graphs) != 0) * 1.0
         shared = used.sum(axis=0) @ (used.sum(axis=0) - 1) / max(used.sum() * (len(used) - 1), 1)
         params = _projection(host_generator(key), graphs, self.width)
-        return params | _float32(restart=0.25 if shared > LEAST_SHARED else 0)
+        return params | as_float32(restart=0.25 if shared > LEAST_SHARED else 0)
 
     def apply(
         self, params: Params, graph: GraphsTuple, plan: Plan | None = None, counts: Any = None
@@ -152,7 +159,7 @@ class NeighbourFeatures(FrozenEncoder):
         params = _projection(rng, graphs, self.width)
         kinds = 1 if graphs.edge_kinds is None else int(graphs.edge_kinds.max(initial=1))
         shape = min(kinds, self.width), graphs.width, self.width // min(kinds, self.width)
-        return params | _float32(neighbours=rng.normal(size=shape) * params["kernel"].std())
+        return params | as_float32(neighbours=rng.normal(size=shape) * params["kernel"].std())
 
     def apply(
         self, params: Params, graph: GraphsTuple, plan: Plan | None = None, counts: Any = None
@@ -178,7 +185,7 @@ def _projection(rng: np.random.Generator, graphs: GraphSet, width: int) -> Param
     sample = _sample(graphs)
     is_bag = np.mean(sample == 0) > 0.5
     length = np.sqrt(np.square(sample).sum(axis=1).mean()) or 1
-    return _float32(
+    return as_float32(
         kernel=rng.standard_normal((graphs.width, width), np.float32) / length,
         bias=0.7 * (np.ones(width) if is_bag else rng.normal(size=width)),
         is_bag=is_bag,
@@ -212,7 +219,3 @@ def _sample(graphs: GraphSet) -> np.ndarray:
 def _spread(rows: np.ndarray) -> float:
     """The root of the total variance."""
     return float(np.sqrt(rows.var(axis=0, dtype=np.float64).sum()))
-
-
-def _float32(**values: Any) -> Params:
-    return {name: np.asarray(value, np.float32) for name, value in values.items()}

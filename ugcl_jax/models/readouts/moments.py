@@ -122,6 +122,14 @@ def subtract_moments(whole: Moments, part: Moments) -> Moments:
     return replace(rest, scatter=array_module(rest).where(is_held, rest.scatter, np.nan))
 
 
+def inverse_deviations(moments: Moments) -> np.ndarray:
+    """(D,) on the host, one over each column's deviation; 0 if it is constant up to float32."""
+    between = moments.counts @ np.square(moments.centred_means)
+    deviations = np.sqrt((np.diag(moments.scatter) + between) / moments.counts.sum())
+    varies = deviations > 1e-5 * np.abs(moments.centre) + 1e-7
+    return varies / np.where(varies, deviations, 1)
+
+
 def array_module(*trees: Any) -> Any:
     """`jax.numpy` if any leaf is an array of JAX's, and otherwise `numpy`."""
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np

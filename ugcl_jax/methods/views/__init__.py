@@ -1,0 +1,1 @@
+"""The default learner: several cheap views of an item, mixed by leave-one-out validation."""

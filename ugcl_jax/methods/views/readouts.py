@@ -1,0 +1,265 @@
+"""The closed-form readouts of a view. Each has statistics that add up, or reads the kept items."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from scipy import sparse
+
+from ugcl_jax.methods.closed_form.calibration import ShrinkageRange
+from ugcl_jax.methods.closed_form.solving import read_out
+from ugcl_jax.methods.targets import Target
+from ugcl_jax.methods.views.keeping import Examples, evenly
+from ugcl_jax.models.params import Params, as_float32
+from ugcl_jax.models.ranges import with_cells
+from ugcl_jax.models.readouts import kernels, leave_one_out
+from ugcl_jax.models.readouts.leave_one_out import Probes
+from ugcl_jax.models.readouts.moments import (
+    Moments,
+    array_module,
+    inverse_deviations,
+    merge_moments,
+    moments_of,
+)
+
+Statistics: TypeAlias = dict[str, np.ndarray]
+
+PILOT = 1024
+"""A kernel's shrinkage is chosen on so many of the kept items."""
+
+
+class Evidence(NamedTuple):
+    """What a readout is solved from.
+
+    Attributes:
+        statistics: of all that was taught.
+        vectors: (K, D) of some taught `examples`.
+        usable: (K,) true for the examples that may be left out, as their class has others.
+        outputs: the number of classes, or 1.
+    """
+
+    target: Target
+    statistics: Statistics
+    vectors: Any
+    examples: Examples
+    usable: np.ndarray
+    outputs: int
+
+
+class Solutions(NamedTuple):
+    """A readout for every shrinkage. A number's outputs are its distances from the mean.
+
+    Attributes:
+        trial: `trial(shrinkage)` gives cheap leave-one-out outputs for the `tried` examples.
+        final: `final(shrinkage)` gives the weights, and those outputs for all usable examples.
+        sharpness: the inverse temperature to use where none can be chosen.
+        shares: (C,) the classes' shares, if the outputs favour common classes.
+    """
+
+    trial: Callable[[float], np.ndarray]
+    tried: Examples
+    final: Callable[[float], tuple[Params, np.ndarray]]
+    sharpness: float = 1.0
+    shares: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Readout(ABC):
+    """From a view's vectors to an output for each class, or one for a number.
+
+    Attributes:
+        search: where an automatic shrinkage may lie.
+    """
+
+    search: ShrinkageRange
+
+    @property
+    def reads_kept(self) -> bool:
+        """Whether it has nothing to go by but the kept items."""
+        return False
+
+    def suits(self, target: Target, keeps_items: bool) -> bool:
+        return keeps_items or not self.reads_kept
+
+    def updated(
+        self, statistics: Statistics, vectors: Any, codes: np.ndarray, target: Target, count: int
+    ) -> Statistics:
+        """`statistics`, which are empty at first, with (K, D) more `vectors`."""
+        return statistics
+
+    @abstractmethod
+    def solutions(self, evidence: Evidence) -> Solutions: ...
+
+    @abstractmethod
+    def apply(self, weights: Params, vectors: Any, kept: Any) -> Any:
+        """(K, C) outputs for (K, D) `vectors`, given those of the `kept` items. Jittable."""
+
+
+@dataclass(frozen=True)
+class Linear(Readout):
+    """LDA or ridge regression from streaming moments. A numeric target always gets ridge.
+
+    Attributes:
+        standardise: shrink each column in proportion to its variance so far.
+    """
+
+    is_ridge: bool = False
+    standardise: bool = False
+
+    def updated(
+        self, statistics: Statistics, vectors: Any, codes: np.ndarray, target: Target, count: int
+    ) -> Statistics:
+        moments = moments_of(*target.moment_rows(vectors, codes), count)
+        if statistics:
+            moments = merge_moments(_moments(statistics), moments)
+        return {"counts": moments.counts, "means": moments.means, "scatter": moments.scatter}
+
+    def solutions(self, evidence: Evidence) -> Solutions:
+        moments, tried = _moments(evidence.statistics), evidence.examples.take(evidence.usable)
+        rows = evidence.target.moment_rows(evidence.vectors[evidence.usable], tried.codes)[0]
+        width, factors = evidence.vectors.shape[1], np.ones(len(moments.origin))
+        if self.standardise:
+            factors[:width] = inverse_deviations(moments)[:width]
+        probes = Probes(rows * factors, tried.groups, tried.copies)
+        is_lda = not (evidence.target.is_numeric or self.is_ridge)
+        make = leave_one_out.discriminant if is_lda else leave_one_out.ridge_classifier
+        make = leave_one_out.ridge_regressor if evidence.target.is_numeric else make
+        solver = make(moments.scaled(factors), probes)
+        # Ridge's bias is the mean goal, which says nothing of the item.
+        baseline = 0 if is_lda else solver.weights(1.0)[1]
+
+        def trial(shrinkage: float) -> np.ndarray:
+            return solver.held_out(shrinkage) - baseline
+
+        def final(shrinkage: float) -> tuple[Params, np.ndarray]:
+            kernel, bias = solver.weights(shrinkage)
+            kernel, centre = kernel * factors[:width, None], moments.centre[:width]
+            return as_float32(centre=centre, kernel=kernel, bias=bias - baseline), trial(shrinkage)
+
+        if is_lda:
+            # Squared distances grow with the width, and would make every answer look certain.
+            return Solutions(trial, tried, final, 1 / width)
+        return Solutions(trial, tried, final, shares=moments.counts / moments.counts.sum())
+
+    def apply(self, weights: Params, vectors: Any, kept: Any) -> Any:
+        return read_out(weights, vectors)
+
+
+@dataclass(frozen=True)
+class NaiveBayes(Readout):
+    """Multinomial naive Bayes: sum_f x_f log(p_cf + shrinkage / F), for features of any width.
+
+    p_cf is feature f's share in class c. Negative features count as zero.
+    """
+
+    def suits(self, target: Target, keeps_items: bool) -> bool:
+        return not target.is_numeric
+
+    def updated(
+        self, statistics: Statistics, vectors: Any, codes: np.ndarray, target: Target, count: int
+    ) -> Statistics:
+        members = sparse.csr_array(np.arange(count)[:, None] == codes, dtype=np.float64)
+        sums = members @ _positive(vectors)
+        sums = sums.toarray() if sparse.issparse(sums) else sums
+        if statistics:
+            sums[: len(statistics["sums"])] += statistics["sums"]
+        return {"sums": sums}
+
+    def solutions(self, evidence: Evidence) -> Solutions:
+        sums, tried = evidence.statistics["sums"], evidence.examples.take(evidence.usable)
+        rows = sparse.csr_array(_positive(evidence.vectors[evidence.usable]))
+        totals, owners = sums.sum(axis=1), np.repeat(np.arange(rows.shape[0]), np.diff(rows.indptr))
+        shares = _ratio(sums, totals[:, None])
+        rest = totals[tried.groups] - tried.copies * rows.sum(axis=1, dtype=np.float64)
+        others = sums[tried.groups[owners], rows.indices] - tried.copies[owners] * rows.data
+        left_out = _ratio(others, rest[owners])
+
+        def logs(shares: np.ndarray, shrinkage: float) -> np.ndarray:
+            return np.log1p(shares * (sums.shape[1] / shrinkage))
+
+        def trial(shrinkage: float) -> np.ndarray:
+            outputs, count = rows @ logs(shares, shrinkage).T, rows.shape[0]
+            own = np.bincount(owners, rows.data * logs(left_out, shrinkage), count)
+            outputs[np.arange(count), tried.groups] = own
+            return outputs
+
+        def final(shrinkage: float) -> tuple[Params, np.ndarray]:
+            return as_float32(kernel=logs(shares, shrinkage).T), trial(shrinkage)
+
+        return Solutions(trial, tried, final, 0.3)
+
+    def apply(self, weights: Params, vectors: Any, kept: Any) -> Any:
+        return _positive(vectors) @ weights["kernel"]
+
+
+@dataclass(frozen=True)
+class Kernel(Readout):
+    """Kernel ridge regression over the kept items.
+
+    Attributes:
+        similarity: the kernel.
+        standardise: first give the kept vectors' columns equal spreads, and bound them.
+    """
+
+    similarity: kernels.Similarity = kernels.tanimoto
+    standardise: bool = False
+
+    @property
+    def reads_kept(self) -> bool:
+        return True
+
+    def solutions(self, evidence: Evidence) -> Solutions:
+        examples, usable = evidence.examples, evidence.usable
+        scaling = _scaling(evidence.vectors) if self.standardise else {}
+        vectors = _scaled(scaling, evidence.vectors)
+        matrix = kernels.similarities(self.similarity, vectors, vectors)
+        goals = evidence.target.goals(examples.codes, evidence.outputs)
+        shares = goals.mean(axis=0)
+        pilot = evenly(examples.groups, max(PILOT, evidence.outputs))[0]
+        small = goals[pilot] - goals[pilot].mean(axis=0)
+        held_out = kernels.held_out_by_ridge(matrix[np.ix_(pilot, pilot)], small)
+
+        def final(shrinkage: float) -> tuple[Params, np.ndarray]:
+            ridges = shrinkage / examples.copies
+            coefficients, outputs = kernels.kernel_ridge(matrix, goals - shares, ridges)
+            return scaling | as_float32(coefficients=coefficients), outputs[usable]
+
+        tried = examples.take(pilot[usable[pilot]])
+        return Solutions(lambda ridge: held_out(ridge)[usable[pilot]], tried, final, 4.0, shares)
+
+    def apply(self, weights: Params, vectors: Any, kept: Any) -> Any:
+        pair = _scaled(weights, vectors), _scaled(weights, kept)
+        if array_module(pair) is np:
+            return kernels.similarities(self.similarity, *pair) @ weights["coefficients"]
+        return self.similarity(*pair) @ weights["coefficients"]
+
+
+def _moments(statistics: Statistics) -> Moments:
+    """In float64 the origin may as well be zero."""
+    counts, means, scatter = (statistics[key] for key in ("counts", "means", "scatter"))
+    return Moments(counts, means, scatter, np.zeros(len(scatter)))
+
+
+def _positive(vectors: Any) -> Any:
+    return with_cells(lambda cells: array_module(cells).maximum(cells, 0), vectors)
+
+
+def _ratio(parts: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    """Shares, where either side may be what rounding has left of zero."""
+    return np.where(totals > 1e-5, np.maximum(parts, 0) / np.maximum(totals, 1e-5), 0)
+
+
+def _scaling(vectors: np.ndarray) -> Params:
+    """Puts two vectors about sqrt(2) apart."""
+    centre, spread = vectors.mean(axis=0, dtype=np.float64), vectors.std(axis=0, dtype=np.float64)
+    varies = spread > 1e-4 * np.abs(centre) + 1e-6
+    factors = varies / np.where(varies, spread, 1)
+    return as_float32(centre=centre, factors=factors, size=1 / np.sqrt(max(varies.sum(), 1)))
+
+
+def _scaled(scaling: Params, vectors: Any) -> Any:
+    if "factors" not in scaling:
+        return vectors
+    return ((vectors - scaling["centre"]) * scaling["factors"]).clip(-4, 4) * scaling["size"]

@@ -1,0 +1,95 @@
+"""Encodes a node by its own features alone, so that nothing goes stale as its graph grows.
+
+Each function runs on the host for NumPy or SciPy rows, which may be sparse, and is jittable for
+dense rows of JAX's.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import sparse
+
+from ugcl_jax.graphs.collection import GraphSet, csr
+from ugcl_jax.models.encoders.ranged_features import row_length
+from ugcl_jax.models.params import Params, as_float32, host_generator
+from ugcl_jax.models.ranges import clipped, saturated, standardised, with_cells
+from ugcl_jax.models.readouts.moments import array_module
+
+SKETCH_HASHES = 2
+
+
+@dataclass(frozen=True)
+class RowFeatures:
+    """Four encodings of (K, F) rows.
+
+    Attributes:
+        width: the most columns of a dense encoding.
+        sparse_columns: of sparse features, so many are also read as they are. Numbers beside a
+            text come first among them.
+    """
+
+    width: int = 1280
+    sparse_columns: int = 64
+
+    def fit(self, key: jax.Array, graphs: GraphSet) -> Params:
+        """Its parameters. The learner adds `ranges`."""
+        rng, count = host_generator(key), graphs.width
+        is_bag = sparse.issparse(graphs.features)
+        if count <= self.width:
+            buckets, signs = np.arange(count)[:, None], np.ones((count, 1))
+        else:
+            deals = [rng.permutation(count) % self.width for _ in range(SKETCH_HASHES)]
+            buckets = np.stack(deals, axis=1)
+            signs = rng.choice([-1, 1], buckets.shape) / np.sqrt(SKETCH_HASHES)
+        inputs, units = min(count, self.width), min(self.width, 128 + 32 * count)
+        gains = 1 if is_bag else np.geomspace(0.5, 2, units) / row_length(graphs)
+        columns = np.arange(min(count, self.sparse_columns if is_bag else self.width))
+        places = {"buckets": buckets.astype(np.int32), "columns": columns.astype(np.int32)}
+        return places | as_float32(
+            signs=signs,
+            kernel=rng.standard_normal((inputs, units), np.float32) * gains,
+            bias=0.7 * (np.ones(units) if is_bag else rng.normal(size=units)),
+        )
+
+    def plain(self, params: Params, rows: Any) -> dict[str, Any]:
+        """The encodings that owe nothing to chance.
+
+        Returns:
+            words: (K, F) each row's direction, with large counts damped. Sparse if `rows` are.
+            columns: the features in their own units, with outliers clipped.
+        """
+        xp, own = array_module(params, rows), clipped(params["ranges"], rows)
+        words = with_cells(lambda cells: xp.sign(cells) * xp.sqrt(abs(cells)), own)
+        lengths = xp.sqrt(xp.maximum(with_cells(abs, own).sum(axis=1), 1e-30))[:, None]
+        columns = own[:, params["columns"]]
+        if sparse.issparse(own):
+            return {"words": (words * (1 / lengths)).tocsr(), "columns": columns.toarray()}
+        return {"words": words / lengths, "columns": columns}
+
+    def apply(self, params: Params, rows: Any) -> dict[str, Any]:
+        """The `plain` encodings, and two more.
+
+        Returns:
+            direction: `words`, hashed into at most `width` columns.
+            units: random ReLUs of the standardised features.
+        """
+        plain, ranges = self.plain(params, rows), params["ranges"]
+        inputs = direction = _sketch(params, plain["words"])
+        if ranges is not None:
+            inputs = _sketch(params, saturated(standardised(ranges, rows)))
+        units = array_module(params, rows).maximum(inputs @ params["kernel"] + params["bias"], 0)
+        return plain | {"direction": direction, "units": units}
+
+
+def _sketch(params: Params, rows: Any) -> Any:
+    """Each column, with a random sign, added into its buckets."""
+    buckets, signs, width = params["buckets"], params["signs"], len(params["kernel"])
+    if len(buckets) == width:
+        return rows.toarray() if sparse.issparse(rows) else rows
+    if (xp := array_module(params, rows)) is not np:
+        return xp.zeros((len(rows), width)).at[:, buckets].add(rows[:, :, None] * signs)
+    starts = np.arange(len(buckets) + 1) * buckets.shape[1]
+    sums = rows @ csr(signs.ravel(), buckets.ravel(), starts, width)
+    return sums.toarray() if sparse.issparse(sums) else sums
