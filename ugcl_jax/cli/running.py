@@ -19,7 +19,7 @@ from ugcl_jax.experiments.config.reading import read_config
 from ugcl_jax.experiments.report.pooling import compare
 from ugcl_jax.experiments.results import CHECKPOINT, REPORT
 from ugcl_jax.experiments.run.demo import demo_config
-from ugcl_jax.experiments.run.folder import TRIALS, new_folder
+from ugcl_jax.experiments.run.folder import TRIALS, as_begun, new_folder
 from ugcl_jax.experiments.run.runner import Experiment, prepare, run_experiment
 from ugcl_jax.experiments.wording import counted, harmless, protocol_lines
 
@@ -48,7 +48,7 @@ def run(
         raise InputError(f"a run in {out} would overwrite {target}; choose another --out")
     if out is not None and (out / TRIALS).exists():
         raise InputError(f"{out} holds a search and not a run; choose another --out")
-    _run(prepare(config), out, restart)
+    _run(prepare(config if out is None or restart else as_begun(config, out)), out, restart)
 
 
 def demo(out: Path | None) -> None:

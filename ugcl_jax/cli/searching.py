@@ -10,7 +10,7 @@ from ugcl_jax.cli import backend
 from ugcl_jax.cli.running import carry_out, resumable
 from ugcl_jax.cli.terminal import note, say, say_pairs, say_table
 from ugcl_jax.errors import TrainingError
-from ugcl_jax.experiments.run.folder import new_folder
+from ugcl_jax.experiments.run.folder import TRIALS, as_begun, new_folder
 from ugcl_jax.experiments.search.config import SearchConfig, read_search
 from ugcl_jax.experiments.search.folder import BEST_CONFIG, BEST_RUN, TABLE, SearchFolder, Trial
 from ugcl_jax.experiments.search.trials import (
@@ -36,6 +36,8 @@ def search(
 ) -> None:
     backend.start(device)
     config = read_search(target, changes, methods)
+    if out is not None and not restart:
+        config = config._replace(run=as_begun(config.run, out / TRIALS))
     prepared = prepare_search(config)
     out = out or new_folder(prepared.plain.dataset.name)
     folder = SearchFolder(out, prepared.identity())

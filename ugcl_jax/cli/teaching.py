@@ -29,7 +29,7 @@ from ugcl_jax.validation import validated
 
 Changes: TypeAlias = dict[str, dict[str, Any]]
 
-JSON_ONLY = "settings", "architecture"
+JSON_ONLY = "settings", "architecture", "views"
 LEFT_OUT = {
     "skipped": "taught before",
     "repeated": "repeating another row",
@@ -145,11 +145,31 @@ def inspect(target: str, changes: Changes, as_json: bool) -> None:
         facts = summarise(load(target, options))
     if as_json:
         return say_json(facts)
+    if "keeps" in facts:
+        facts["keeps"] = _kept(facts)
     say_pairs({key.replace("_", " "): _spelt(facts[key]) for key in facts if key not in JSON_ONLY})
+    if facts.get("views"):
+        say()
+        heaviest = sorted(facts["views"].items(), key=lambda view: -view[1])
+        say_table(("view", "weight"), ([name, f"{weight:.2f}"] for name, weight in heaviest))
     if facts["classes"]:
         say()
         say_table(("class", "items"), ([name, f"{n:,}"] for name, n in facts["classes"].items()))
     return None
+
+
+def _kept(facts: dict[str, Any]) -> str:
+    """What a model holds of single items."""
+    keeps, vectors = facts["keeps"], facts["keeps"].get("vectors")
+    way_out = "; a model made with --set keep=0 has none" * bool(facts["views"])
+    if facts["stores_examples"]:
+        return "examples from your data"
+    if vectors:
+        items = counted(vectors, "item")
+        return f"vectors and labels of {items}, which can give those items away{way_out}"
+    if keeps.get("labels"):
+        return f"the labels of {counted(keeps['labels'], 'node')}{way_out}"
+    return "nothing of any single item but its hash" if keeps else "what its method chooses to"
 
 
 def _spelt(fact: Any) -> str:
@@ -264,4 +284,6 @@ def _say_lesson(folder: Path, model: Model, existed: bool) -> None:
         lines["shrinkage"] = f"{lesson['shrinkage']:.2g}{why}"
     if facts["stores_examples"]:
         lines["memory"] = f"{model.method} stores examples from your data in the model's folder"
+    elif facts["keeps"]:
+        lines["keeps"] = _kept(facts)
     say_pairs({name: line for name, line in lines.items() if line})

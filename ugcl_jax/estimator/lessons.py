@@ -14,14 +14,12 @@ from ugcl_jax.data.streams.stream import natural_order
 from ugcl_jax.data.tables.numerals import numbers
 from ugcl_jax.data.tables.table import Table, text_array
 from ugcl_jax.errors import InputError, listing, notify
-from ugcl_jax.graphs.collection import Items, among
+from ugcl_jax.graphs.collection import among
 from ugcl_jax.graphs.hashing import mix, text_hashes
 from ugcl_jax.graphs.units import UNITS
-from ugcl_jax.models.params import Params
-from ugcl_jax.models.scaler import outlying_share
 
 LARGEST_TARGET = 1e30
-OUTLYING_SHARE = 0.1
+TOLD = "shrinkage", "shrinkage_is", "views"
 
 
 def select(
@@ -100,16 +98,6 @@ def with_numeric_labels(dataset: Dataset) -> Dataset:
     return replace(dataset, labels=text_array("" if math.isnan(t) else t for t in targets))
 
 
-def warn_if_out_of_range(name: str, items: Items, scaler: Params) -> None:
-    """The encoder is fixed, so data of quite another scale would saturate it."""
-    share = outlying_share(scaler, items)
-    if share > OUTLYING_SHARE:
-        notify(
-            f"{name}: {share:.0%} of the nodes have features far outside the range of "
-            "the first lesson, which fixed the encoder; check their units, or teach anew"
-        )
-
-
 def describe(
     dataset: Dataset,
     labels: Iterable[str],
@@ -126,7 +114,7 @@ def describe(
         "classes": {label: examples[label] for label in natural_order(examples)},
         "new_classes": natural_order(examples.keys() - set(known)),
     }
-    return record | {key: info[key] for key in ("shrinkage", "shrinkage_is") if key in info}
+    return record | {key: info[key] for key in TOLD if key in info}
 
 
 def class_totals(records: Iterable[dict[str, Any]]) -> dict[str, int]:

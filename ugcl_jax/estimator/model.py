@@ -15,13 +15,14 @@ from ugcl_jax.data.load import load
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.streams.stream import natural_order
 from ugcl_jax.errors import InputError
-from ugcl_jax.estimator import lessons
+from ugcl_jax.estimator import lessons, outliers
 from ugcl_jax.estimator.evaluation import scored_items
 from ugcl_jax.estimator.predictions import Predictions
 from ugcl_jax.estimator.saving import read_model, saveable_recipe, write_model
 from ugcl_jax.graphs.collection import Items
 from ugcl_jax.methods.builtin import RECIPES
 from ugcl_jax.methods.contract import Info, Learner, State, state_bytes
+from ugcl_jax.methods.kept import kept_counts
 from ugcl_jax.methods.recipe import REPLACED_SETTINGS, warn_of_unread
 from ugcl_jax.methods.settings import DEFAULT_METHOD, Settings
 from ugcl_jax.methods.targets import Target, target_of
@@ -98,17 +99,15 @@ class Model:
         chosen = recipe.resolved(given)
         warn_of_unread(recipe.idle_keys(given), [method])
         state, nothing = recipe(chosen).init(seed), np.zeros((0, 2), np.uint64)
-        parts = recipe.parts(chosen)
-        readers = (getattr(part, "reads_edge_features", False) for part in parts.values())
         model = cls(
             method,
             chosen,
             _as_json(dataset.featuriser),
             state,
             nothing,
-            architecture=architecture_of(parts),
+            architecture=architecture_of(recipe.parts(chosen)),
             # A user's recipe does not show its parts, so they may read anything.
-            hashes_edges=method not in RECIPES or any(readers),
+            hashes_edges=method not in RECIPES or recipe.reads_edge_features(chosen),
         )
         return model.learn(dataset, classes=classes, options=options)
 
@@ -137,7 +136,10 @@ class Model:
         counts["unlabelled"] -= counts["recognised"]
         state, info = self.state, Info()
         if chosen.any():
-            state, info = self.learner.learn(state, self._items(dataset, chosen))
+            items = dataset.items().select(chosen)
+            outliers.warn_of_other_units(dataset, items, state.model)
+            state, info = self.learner.learn(state, items)
+            outliers.warn_of_outlying_cells(dataset, items, state.model)
         labels = () if self._target.is_numeric else dataset.labels[chosen]
         lesson = lessons.describe(dataset, labels, self.state.classes, counts, info)
         taught = np.unique(np.vstack([self.taught, hashes[chosen]]), axis=0)
@@ -167,6 +169,8 @@ class Model:
             "classes": lessons.class_totals(self.lessons),
             "items": sum(lesson["learnt"] for lesson in self.lessons),
             "stores_examples": self.learner.stores_examples,
+            "keeps": kept_counts(self.state) if self.method in RECIPES else {},
+            "views": next((each["views"] for each in self.lessons[::-1] if "views" in each), {}),
             "state_bytes": state_bytes(self.state),
             "lessons": list(self.lessons),
             "settings": self.settings.model_dump(mode="json"),
@@ -220,10 +224,10 @@ class Model:
         return dataset
 
     def _items(self, dataset: Dataset, chosen: np.ndarray | None = None) -> Items:
-        """The items to work on, with a warning if their scale is not the first lesson's."""
+        """The items to answer for, with a warning if their scale is not that of the lessons."""
         items = dataset.items() if chosen is None else dataset.items().select(chosen)
-        if self.state.model is not None and "scaler" in self.state.model:
-            lessons.warn_if_out_of_range(dataset.name, items, self.state.model["scaler"])
+        if not outliers.warn_of_other_units(dataset, items, self.state.model):
+            outliers.warn_of_outlying_cells(dataset, items, self.state.model)
         return items
 
     def _answers(self, items: Items) -> tuple[np.ndarray, np.ndarray | None]:

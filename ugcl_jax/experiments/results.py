@@ -27,6 +27,7 @@ class MethodRuns:
         file_checksum: of the file that defines a user's method.
         runs: one for each seed and fold, as in `results.json`.
         gap_to: the label of the method from which `gap` is measured; see `with_gaps`.
+        edge_checksum: of the data's edge features, if it reads them.
     """
 
     label: str
@@ -37,6 +38,7 @@ class MethodRuns:
     file_checksum: str | None
     runs: list[dict[str, Any]]
     gap_to: str | None = None
+    edge_checksum: str | None = None
 
     @property
     def marked_label(self) -> str:
@@ -96,6 +98,7 @@ class MethodRuns:
             "uses_task_identity": self.uses_task_identity,
             "settings": self.effective,
             "file_checksum": self.file_checksum,
+            "edge_checksum": self.edge_checksum,
             "per_class": self.per_class(),
             "runs": self.runs,
         }
@@ -110,7 +113,8 @@ def methods_of(results: dict[str, Any]) -> list[MethodRuns]:
         if effective is None:  # Release 0.1.0 did not record them.
             effective = effective_settings(names[label], results["protocol"]["scenario"], settings)
         facts = (method[key] for key in ("uses_task_identity", "file_checksum", "runs"))
-        methods.append(MethodRuns(label, names[label], settings, effective, *facts))
+        runs = MethodRuns(label, names[label], settings, effective, *facts)
+        methods.append(replace(runs, edge_checksum=method.get("edge_checksum")))
     return methods
 
 

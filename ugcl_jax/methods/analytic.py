@@ -35,7 +35,9 @@ FIRST_EDITION: dict[str, tuple[Any, ExactReadout]] = {
 }
 
 VIEWS = {
-    "graphs": lambda width: GraphViews(PooledFeatures(width)),
+    "graphs": lambda width: GraphViews(
+        PooledFeatures(width), folded_bits=min(2 * width, 1024), descriptor_units=min(width, 256)
+    ),
     "nodes": lambda width: NetworkViews(RowFeatures(width)),
     "nodes-in-graphs": lambda width: NodeInGraphViews(SurroundingFeatures(width)),
 }

@@ -81,6 +81,11 @@ class Recipe:
             reads.discard("keep")
         return self.own_keys | keys_of(ProblemSettings) | reads
 
+    def reads_edge_features(self, settings: Settings) -> bool:
+        """Whether any of its parts says that it does."""
+        parts = self.parts(self.resolved(settings)).values()
+        return any(getattr(part, "reads_edge_features", False) for part in parts)
+
     def idle_keys(self, settings: Settings, parts: Mapping[str, Any] | None = None) -> set[str]:
         """The keys that it does not read, and that are not at their defaults."""
         usual = self.settings_type(scenario=settings.scenario)

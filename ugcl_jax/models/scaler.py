@@ -46,8 +46,9 @@ def outlying_share(scaler: Params, items: Items) -> float:
 
 
 def scale_graph(scaler: Params, graph: GraphsTuple) -> GraphsTuple:
-    """`graph` with standardised features. Jittable."""
-    graph, features = graph._replace(nodes=_scaled(scaler, graph.nodes)), edge_features(graph)
+    """`graph` as in training: with standardised features, and no `globals`. Jittable."""
+    graph = graph._replace(nodes=_scaled(scaler, graph.nodes), globals=None)
+    features = edge_features(graph)
     if "edges" not in scaler or not features.shape[1]:
         return graph
     _check_edge_width(scaler, features)

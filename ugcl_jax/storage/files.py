@@ -144,6 +144,11 @@ def load(
         return manifest["about"], decode(manifest["content"], safetensors.numpy.load(packed))
 
 
+def about_of(path: Path) -> dict[str, Any]:
+    """The JSON values that `save` was given, without its arrays."""
+    return _manifest(path)["about"]
+
+
 def damaged(path: Path, cause: str) -> InputError:
     """The error for a JSON file at `path` that cannot be loaded."""
     return InputError(f"{path.parent} is damaged: {cause}; restore it from a copy, or start anew")

@@ -52,6 +52,7 @@ _SOMETIMES_ABSENT: Table = {"readout": "linear", "importance_samples": 256, "mar
 _SOMETIMES_ABSENT |= {"topology_weight": 1.0, "sparsity": 1e-4}
 """Keys that format 1 gained after its first files were written."""
 
+_LATER_KEYS = "edition", "keep"
 _RANDOM_FEATURES = {"graphs": 640, "nodes": 1280, "nodes-in-graphs": 2048}
 _RESERVOIR_KEYS = "units", "spectral_radius", "input_scale", "tolerance", "max_steps"
 _EXACT = {"type": "exact-readout", "solver": "lda", "standardise": False, "sample_size": 2048}
@@ -123,13 +124,16 @@ def as_written_then(config: Table, earlier: Table, scenario: str) -> Table:
     def method(entry: Table) -> Table:
         then = entries.get(entry["label"], entry)
         implied = effective_settings(then["name"], scenario, earlier["learner"] | then)
-        return shortened(entry, then, implied)
+        edition = {"edition": config["learner"]["edition"]} if entry["name"] == "analytic" else {}
+        return shortened(edition | entry, then, implied)
 
     share = 0.2 if scenario == "nodes" else 0.1
     metric = "micro-f1" if scenario == "nodes-in-graphs" else "macro-accuracy"
     implied = {"metric": metric, "valid_share": share, "test_share": share}
     stream = shortened(config["stream"], earlier["stream"], implied)
-    return config | {"methods": list(map(method, config["methods"])), "stream": stream}
+    learner = {key: value for key, value in config["learner"].items() if key not in _LATER_KEYS}
+    methods = list(map(method, config["methods"]))
+    return config | {"methods": methods, "stream": stream, "learner": learner}
 
 
 def _architecture(method: str, settings: Table) -> Table:

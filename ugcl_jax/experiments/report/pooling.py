@@ -102,7 +102,7 @@ def _method_facts(method: MethodRuns) -> dict[str, Any]:
     """All that makes two methods differ. A user's file counts by its content, not its path."""
     name = method.name.rpartition(":")[2]
     given = {key: value for key, value in method.effective.items() if value is not None}
-    return {"name": name, "file": method.file_checksum} | given
+    return {"name": name, "file": method.file_checksum, "edges": method.edge_checksum} | given
 
 
 def _pooled_runs(members: list[tuple[Path, MethodRuns]]) -> list[dict[str, Any]]:
@@ -147,5 +147,5 @@ def _told_apart(names: list[str], facts: list[dict[str, Any]]) -> list[str]:
 
 
 def _short(key: str, value: Any) -> Any:
-    is_checksum = key in ("data", "file") and value is not None
+    is_checksum = key in ("data", "file", "edges") and value is not None
     return value[:8] if is_checksum else value

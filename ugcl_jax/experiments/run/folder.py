@@ -12,6 +12,7 @@ import tomli_w
 
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.errors import InputError, notify
+from ugcl_jax.experiments.config.tables import Config
 from ugcl_jax.experiments.results import CHECKPOINT, REPORT, RESULTS
 from ugcl_jax.experiments.run.loop import Run
 from ugcl_jax.graphs.hashing import graph_hashes
@@ -21,6 +22,7 @@ from ugcl_jax.storage.migrations import as_written_then
 from ugcl_jax.version import EARLIER_RELEASES, __version__
 
 OUTPUTS = RESULTS, REPORT, "config.toml", "log.json", "matrix.png", "curve.png"
+FIRST = "analytic", 1
 TRIALS = ".trials"
 """Holds a search's checkpoint; hidden, or a report would take it for an unfinished run."""
 
@@ -96,6 +98,22 @@ def identity_of(config: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
         "version": __version__,
         "files": {str(file): hashlib.sha256(file.read_bytes()).hexdigest() for file in files},
     }
+
+
+def as_begun(config: Config, folder: Path) -> Config:
+    """`config`, where `analytic` has the edition that the run in `folder` began with."""
+    if "edition" in config.learner or not (folder / CHECKPOINT).exists():
+        return config
+    earlier = storage.about_of(folder / CHECKPOINT)["identity"]["config"]
+    tables = ({"edition": 1} | earlier["learner"] | entry for entry in earlier["methods"])
+    first = {table["label"] for table in tables if (table["name"], table["edition"]) == FIRST}
+    methods = tuple(
+        method.model_copy(update={"settings": {"edition": 1} | method.settings})
+        if method.label in first
+        else method
+        for method in config.methods
+    )
+    return config.model_copy(update={"methods": methods})
 
 
 def new_folder(name: str) -> Path:

@@ -20,6 +20,7 @@ from ugcl_jax.data.limits import check_classes
 from ugcl_jax.data.load import load
 from ugcl_jax.data.streams.stream import Stream, make_stream, resolved_options
 from ugcl_jax.errors import InputError, TrainingError
+from ugcl_jax.estimator.outliers import warn_of_slips
 from ugcl_jax.experiments.config.tables import Config
 from ugcl_jax.experiments.report.pooling import compare
 from ugcl_jax.experiments.results import (
@@ -46,6 +47,7 @@ class Experiment(NamedTuple):
         streams: by seed and fold; the fold is None without folds.
         learners: by label.
         settings: by label, the resolved value of each key that the method reads.
+        edge_readers: the labels of those that read edge features.
     """
 
     config: dict[str, Any]
@@ -53,6 +55,7 @@ class Experiment(NamedTuple):
     streams: dict[tuple[int, int | None], Stream]
     learners: dict[str, Learner]
     settings: dict[str, dict[str, Any]]
+    edge_readers: Collection[str] = ()
 
     def devices(self) -> list[Any]:
         """The devices that the learners use."""
@@ -84,6 +87,7 @@ def prepare(config: Config, searched: Mapping[str, Collection[str]] | None = Non
             "split column, or give a class at least three items"
         )
     config.warn_of_unread(dataset.scenario, searched or {})
+    warn_of_slips(dataset)
     return experiment_of(config, dataset, streams)
 
 
@@ -91,15 +95,17 @@ def experiment_of(
     config: Config, dataset: Dataset, streams: dict[tuple[int, int | None], Stream]
 ) -> Experiment:
     """The config's learners, on streams that are built already."""
-    learners, effective = {}, {}
+    learners, effective, readers = {}, {}, []
     for method in config.methods:
         settings = config.settings(method, dataset.scenario)
         learners[method.label] = method.recipe(settings)
         if not isinstance(learners[method.label], Learner):
             raise InputError(f"the method {method.name} must return a Learner, as `trained` does")
         effective[method.label] = method.recipe.effective(settings)
+        readers += [method.label] * method.recipe.reads_edge_features(settings)
     config = config.model_copy(update={"stream": resolved_options(next(iter(streams.values())))})
-    return Experiment(config.as_table(dataset.scenario), dataset, streams, learners, effective)
+    table = config.as_table(dataset.scenario)
+    return Experiment(table, dataset, streams, learners, effective, readers)
 
 
 def run_experiment(
@@ -203,6 +209,7 @@ def _results(
             "uses_task_identity": experiment.learners[label].uses_task_identity,
             "settings": experiment.settings[label],
             "file_checksum": identity["files"].get(str(method_file(entry["name"]))),
+            "edge_checksum": identity["edges"] if label in experiment.edge_readers else None,
             "runs": [_without(r, "method", "tasks", "peak_memory_bytes") for r in records],
         }
     # Taken from the records, as a process that only resumes a run has not seen its peak.

@@ -34,7 +34,7 @@ def item_learner(settings: Settings, parts: ItemViews) -> Learner:
     def panel_of(model: Params, keeps_items: bool) -> Panel:
         views = parts.views(model).items()
         able = {name: view for name, view in views if view.readout.suits(target, keeps_items)}
-        return Panel(able, target, settings.shrinkage)
+        return Panel(able, target, settings.shrinkage, parts.size_power)
 
     def learn(state: State, task: Items) -> tuple[State, Info]:
         check_scenario(settings.scenario, task)
@@ -64,9 +64,9 @@ def item_learner(settings: Settings, parts: ItemViews) -> Learner:
             chunk = codes[start : start + CHUNK]
             extras["statistics"] = panel.updated(extras["statistics"], part, chunk, count)
         solved = panel.solved(extras, probed, examples, share)
-        usual = dict.fromkeys(panel.views, 1 / len(panel.views))
-        mixes = {"all": panel.mix(solved, solved.opinions, usual)}
-        if usual.pop(DESCRIPTORS, None):
+        mixes = {"all": panel.mix(solved, solved.opinions, panel.usual_weights())}
+        if DESCRIPTORS in panel.views:
+            usual = panel.usual_weights(without=DESCRIPTORS)
             mixes["undescribed"] = panel.mix(solved, solved.opinions, usual)
 
         # What the kernels read is part of the model, and is not stored twice.

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import numpy as np
@@ -37,6 +37,8 @@ class ItemViews(ABC):
 
     A `model` holds the `encoders` that `fit` gave, and the `ranges` and `edge_ranges` so far.
     """
+
+    size_power: ClassVar[float] = 0.0
 
     @property
     def reads_edge_features(self) -> bool:
@@ -146,6 +148,9 @@ class NodeInGraphViews(ItemViews):
     own: RowFeatures = RowFeatures(width=512)  # noqa: RUF009
     sample_size: int = 2048
 
+    # F1 counts every false alarm, so the background must weigh as much as it is common.
+    size_power = 1.0
+
     def most_kept(self, keep: int) -> int:
         return min(keep, self.sample_size)
 
@@ -160,8 +165,8 @@ class NodeInGraphViews(ItemViews):
         search = WIDE_SEARCH._replace(most=0.1)
         return {
             "surroundings": View("surroundings", Linear(search)),
-            "columns": View("columns", Linear(USUAL_SEARCH, standardise=True)),
-            "words": View("words", NaiveBayes(USUAL_SEARCH)),
+            "columns": View("columns", Linear(USUAL_SEARCH, standardise=True), usual=0),
+            "words": View("words", NaiveBayes(USUAL_SEARCH), usual=0),
         }
 
     def encode(self, model: Params, graph: GraphsTuple) -> Encodings:

@@ -46,12 +46,17 @@ class Mixer(ABC):
         """A view's `outputs` as they enter the mix, for its (C,) `scales`. Jittable."""
 
     @abstractmethod
-    def weights(self, opinions: np.ndarray, examples: Examples, usual: np.ndarray) -> np.ndarray:
-        """(V,) non-negative weights for (V, K, C) `opinions`, drawn towards the `usual` ones."""
+    def weights(
+        self, opinions: np.ndarray, examples: Examples, usual: np.ndarray, worth: np.ndarray
+    ) -> np.ndarray:
+        """(V,) non-negative weights for (V, K, C) `opinions`, drawn towards the `usual` ones.
+
+        Each class counts by its (C,) `worth`.
+        """
 
 
 class ClassMixer(Mixer):
-    """The weighted sum of the views' logits has the least cross-entropy, with classes equal."""
+    """The weighted sum of the views' logits has the least cross-entropy."""
 
     def loss(self, outputs: np.ndarray, examples: Examples) -> float:
         return least_brier(outputs, examples.groups, _balance(examples))[0]
@@ -73,8 +78,13 @@ class ClassMixer(Mixer):
         logits = xp.maximum(logits - logits.max(axis=1, keepdims=True), -DEEPEST_VETO)
         return logits - logits.mean(axis=1, keepdims=True)
 
-    def weights(self, opinions: np.ndarray, examples: Examples, usual: np.ndarray) -> np.ndarray:
-        balance, own = _balance(examples), (np.arange(len(examples.groups)), examples.groups)
+    def weights(
+        self, opinions: np.ndarray, examples: Examples, usual: np.ndarray, worth: np.ndarray
+    ) -> np.ndarray:
+        balance, own = (
+            _balance(examples, worth[examples.groups]),
+            (np.arange(len(examples.groups)), examples.groups),
+        )
         pull = PRIOR_ITEMS * np.square(balance).sum()
         flat, right = opinions.reshape(len(opinions), -1), opinions[:, *own] @ balance
 
@@ -112,7 +122,9 @@ class NumberMixer(Mixer):
     def opinion(self, outputs: Any, scales: Any) -> Any:
         return outputs
 
-    def weights(self, opinions: np.ndarray, examples: Examples, usual: np.ndarray) -> np.ndarray:
+    def weights(
+        self, opinions: np.ndarray, examples: Examples, usual: np.ndarray, worth: np.ndarray
+    ) -> np.ndarray:
         outputs = opinions[:, :, 0] - opinions[:, :, 0].mean(axis=1, keepdims=True)
         goals = examples.codes - examples.codes.mean()
         # An item's worth is its noise, of which the best view's error tells.
@@ -134,8 +146,8 @@ def share_factors(shares: np.ndarray | None, power: float) -> Any:
     return np.where(shares > 0, shares * len(shares), 1) ** -power
 
 
-def _balance(examples: Examples) -> np.ndarray:
-    weights = 1 / (np.bincount(examples.groups)[examples.groups] + SMALL_CLASS)
+def _balance(examples: Examples, worth: Any = 1.0) -> np.ndarray:
+    weights = worth / (np.bincount(examples.groups)[examples.groups] + SMALL_CLASS)
     return weights / weights.sum()
 
 

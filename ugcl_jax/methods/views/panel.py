@@ -24,11 +24,15 @@ Encodings: TypeAlias = dict[str, Any]
 
 
 class View(NamedTuple):
-    """A readout of one of the encodings, after a jittable `transform` of it."""
+    """A readout of one of the encodings, after a jittable `transform` of it.
+
+    Its `usual` weight, relative to the other views', holds until there are items to choose by.
+    """
 
     encoding: str
     readout: Readout
     transform: Callable[[Any], Any] = lambda vectors: vectors
+    usual: float = 1.0
 
 
 class Choices:
@@ -55,24 +59,35 @@ class Choices:
 class Solved(NamedTuple):
     """By view, the weights and the (K, C) opinions of the K `probes`, each left out in turn.
 
-    The probes are the `usable` examples: those whose class has others.
+    The probes are the `usable` examples: those whose class has others. The (C,) `counts` are of all
+    taught items.
     """
 
     weights: dict[str, Params]
     opinions: dict[str, np.ndarray]
     probes: Examples
     usable: np.ndarray
+    counts: np.ndarray
     choices: Choices
     info: Info
 
 
 @dataclass(frozen=True)
 class Panel:
-    """Named views of one target. A number as the `shrinkage` holds for the linear readouts."""
+    """Named views of one target. A number as the `shrinkage` holds for the linear readouts.
+
+    In the mix, a class counts as its number of items to the `size_power`.
+    """
 
     views: Mapping[str, View]
     target: Target
     shrinkage: float | str
+    size_power: float = 0.0
+
+    def usual_weights(self, without: str = "") -> dict[str, float]:
+        """By view, summing to 1."""
+        usual = {name: view.usual for name, view in self.views.items() if name != without}
+        return {name: weight / sum(usual.values()) for name, weight in usual.items()}
 
     def updated(
         self, statistics: dict[str, Statistics], encodings: Encodings, codes: np.ndarray, count: int
@@ -106,7 +121,7 @@ class Panel:
             evidence = Evidence(self.target, statistics, vectors, examples, usable, len(counts))
             weights[name], opinions[name], info = self._solved(name, evidence, choices)
             infos.append(info)
-        return Solved(weights, opinions, probes, usable, choices, infos[0])
+        return Solved(weights, opinions, probes, usable, counts, choices, infos[0])
 
     def opinions(
         self, weights: dict[str, Params], encodings: Encodings, kept: Encodings
@@ -128,7 +143,8 @@ class Panel:
 
         def choose() -> np.ndarray:
             stacked = np.stack([opinions[view] for view in usual], dtype=np.float64)
-            return MIXERS[self.target].weights(stacked, solved.probes, defaults)
+            worth = solved.counts**self.size_power
+            return MIXERS[self.target].weights(stacked, solved.probes, defaults, worth)
 
         weights = solved.choices.settle(f"weights of {', '.join(usual)}", choose, defaults)
         return as_float32(**dict(zip(usual, weights, strict=True)))

@@ -1,0 +1,111 @@
+"""Names the cells that lie far outside the range of their column."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.scenarios import item_rules
+from ugcl_jax.data.tables.columns import numeric_column_names
+from ugcl_jax.errors import listing, notify, quoted
+from ugcl_jax.graphs.collection import Items
+from ugcl_jax.graphs.units import UNITS
+from ugcl_jax.models.params import Params
+from ugcl_jax.models.ranges import outlying, widened
+from ugcl_jax.models.scaler import outlying_share
+
+OUTLYING_SHARE = 0.1
+"""More outlying rows than this are no slips of the hand, but another unit."""
+
+MOST_NAMED = 3
+
+
+class _Cells(NamedTuple):
+    """The (R, F) features of some nodes or edges, and (R,) the node that each row is or enters."""
+
+    rows: np.ndarray
+    nodes: np.ndarray
+    ranges: Params
+    headers: dict[int, str]
+    of: str
+
+    def header(self, column: int) -> str:
+        return quoted(self.headers[column]) if column in self.headers else f"feature {column + 1}"
+
+
+def warn_of_other_units(dataset: Dataset, items: Items, model: Any) -> bool:
+    """Say so if many of the `items` lie far outside all that `model` has seen; true if they do."""
+    if not isinstance(model, dict):
+        return False
+    if "scaler" in model and (share := outlying_share(model["scaler"], items)) > OUTLYING_SHARE:
+        notify(
+            f"{dataset.name}: {share:.0%} of the nodes have features far outside the range of "
+            "the first lesson, which fixed the encoder; check their units, or teach anew"
+        )
+        return True
+    for cells in _cells(dataset, items, model):
+        is_far = outlying(cells.ranges, cells.rows)
+        counts = is_far.sum(axis=0)
+        columns = np.flatnonzero(counts > max(OUTLYING_SHARE * len(is_far), MOST_NAMED))
+        if len(columns):
+            headers = ", ".join(map(cells.header, columns[:MOST_NAMED].tolist()))
+            notify(
+                f"{dataset.name}: {is_far.any(axis=1).mean():.0%} of the {cells.of}s have features "
+                f"far outside the range of the earlier lessons, as in {headers}; check their units"
+            )
+            return True
+    return False
+
+
+def warn_of_outlying_cells(dataset: Dataset, items: Items, model: Any) -> None:
+    """Name the cells of `items` that lie far outside the ranges that `model` keeps, if any."""
+    for cells in _cells(dataset, items, model):
+        rows, columns = np.nonzero(outlying(cells.ranges, cells.rows))
+        if len(rows):
+            first = zip(rows[:MOST_NAMED].tolist(), columns.tolist(), strict=False)
+            named = "; ".join(_named(dataset, cells, row, column) for row, column in first)
+            rest = f"; and {len(rows) - MOST_NAMED:,} more" * (len(rows) > MOST_NAMED)
+            notify(
+                f"{dataset.name} has outlying cells: {named}{rest}. Correct any that is mistyped; "
+                "analytic takes them as just outside the usual values"
+            )
+
+
+def warn_of_slips(dataset: Dataset) -> None:
+    """Name the outlying cells of a table's numeric columns, by the ranges of all its rows."""
+    graphs, ranges = dataset.graphs, {}
+    for key, plan, rows in (
+        ("ranges", "columns", graphs.features),
+        ("edge_ranges", "edge_columns", graphs.edge_features),
+    ):
+        if numeric_column_names(dataset.featuriser, plan) and isinstance(rows, np.ndarray):
+            ranges[key] = widened(None, rows)
+    warn_of_outlying_cells(dataset, dataset.items(), ranges)
+
+
+def _cells(dataset: Dataset, items: Items, model: Any) -> Iterator[_Cells]:
+    if not isinstance(model, dict) or model.keys().isdisjoint({"ranges", "edge_ranges"}):
+        return
+    graphs, nodes = items.graphs, UNITS[items.scenario].own_nodes(items)
+    if model.get("ranges") is not None and isinstance(graphs.features, np.ndarray):
+        headers = numeric_column_names(dataset.featuriser)
+        yield _Cells(graphs.features[nodes], nodes, model["ranges"], headers, "node")
+    features, ranges = graphs.edge_features, model.get("edge_ranges")
+    if features is not None and ranges is not None and features.shape[1] == len(ranges["low"]):
+        receivers = np.repeat(np.arange(graphs.node_count), np.diff(graphs.adjacency.indptr))
+        is_own = np.isin(receivers, nodes)
+        headers = numeric_column_names(dataset.featuriser, "edge_columns")
+        yield _Cells(features[is_own], receivers[is_own], ranges, headers, "edge")
+
+
+def _named(dataset: Dataset, cells: _Cells, row: int, column: int) -> str:
+    rules, node = item_rules(dataset.scenario), cells.nodes[row]
+    item = rules.per_item(per_graph=dataset.graphs.graph_of(node), per_node=node)
+    where = f"{rules.noun} {listing([dataset.ids[item]])} (row {dataset.rows[item]})"
+    low, high = cells.ranges["low"][column], cells.ranges["high"][column]
+    return (
+        f"{cells.header(column)} is {cells.rows[row, column]:.7g} "
+        f"{'on an edge of' if cells.of == 'edge' else 'for'} {where}, "
+        f"where others lie from {low:.4g} to {high:.4g}"
+    )
