@@ -13,6 +13,7 @@ from rdkit.Chem import rdFingerprintGenerator
 from scipy import sparse
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler, normalize
 from sklearn.svm import SVC
@@ -38,20 +39,26 @@ def candidates(dataset: ugcl.Dataset, train: np.ndarray, asked: np.ndarray) -> C
 
 
 def logistic_regressions(dataset: ugcl.Dataset, train: np.ndarray, asked: np.ndarray) -> Candidates:
-    """On the features as they are, and smoothed over one and two hops."""
+    """On the features, and on the TF-IDF of counts; each plain, and smoothed one and two hops."""
     rows, links = dataset.graphs.features, dataset.graphs.adjacency
     links = _normalised(links + sparse.eye_array(links.shape[0], dtype=np.float32))
     if not sparse.issparse(rows):
         rows = StandardScaler().fit(rows[train]).transform(rows)
-    for hops in range(3):
-        unit_rows = normalize(rows)
-        model = LogisticRegression(class_weight="balanced", max_iter=200, warm_start=True)
-        for c in (1, 10, 100, 1000):
-            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                model.set_params(C=c).fit(unit_rows[train], dataset.labels[train])
-            yield f"logistic regression, {hops} hops", model.predict(unit_rows[asked])
-        if hops == 2 or (rows := _smoothed(links, unit_rows)) is None:
-            return
+    forms = {"logistic regression": rows}
+    if sparse.issparse(rows) and rows.data.min() >= 1 < rows.data.max():
+        forms["logistic regression on TF-IDF"] = TfidfTransformer(sublinear_tf=True).fit_transform(
+            rows
+        )
+    for name, rows in forms.items():
+        for hops in range(3):
+            rows = normalize(rows)
+            model = LogisticRegression(class_weight="balanced", max_iter=200, warm_start=True)
+            for c in (1, 10, 100, 1000):
+                with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                    model.set_params(C=c).fit(rows[train], dataset.labels[train])
+                yield f"{name}, {hops} hops", model.predict(rows[asked])
+            if hops == 2 or (rows := _smoothed(links, rows)) is None:
+                break
 
 
 def label_propagations(dataset: ugcl.Dataset, train: np.ndarray, asked: np.ndarray) -> Candidates:

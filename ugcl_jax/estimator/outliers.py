@@ -18,6 +18,9 @@ from ugcl_jax.models.scaler import outlying_share
 OUTLYING_SHARE = 0.1
 """More outlying rows than this are no slips of the hand, but another unit."""
 
+LEAST_ROWS = 30
+"""Fewer rows do not show a column's range."""
+
 MOST_NAMED = 3
 
 
@@ -48,7 +51,7 @@ def warn_of_other_units(dataset: Dataset, items: Items, model: Any) -> bool:
         is_far = outlying(cells.ranges, cells.rows)
         counts = is_far.sum(axis=0)
         columns = np.flatnonzero(counts > max(OUTLYING_SHARE * len(is_far), MOST_NAMED))
-        if len(columns):
+        if len(columns) and cells.ranges["rows"] >= LEAST_ROWS:
             headers = ", ".join(map(cells.header, columns[:MOST_NAMED].tolist()))
             notify(
                 f"{dataset.name}: {is_far.any(axis=1).mean():.0%} of the {cells.of}s have features "

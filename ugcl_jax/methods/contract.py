@@ -28,7 +28,7 @@ class State:
         seed: fixes initialisation and sampling.
         tasks: how many have been learnt.
         classes: label names, in the order of the model's outputs.
-        model: a pytree of 32-bit arrays, all that `predict` needs; None before the first task.
+        model: a float32 pytree, all that `predict` needs; None before the first task.
         memory: stored examples, if the method keeps any.
         extras: what else the method keeps on the host, such as float64 moments.
     """

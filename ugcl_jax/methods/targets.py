@@ -96,7 +96,7 @@ class ClassTarget(Target):
         return ClassMasks(slots < old, slots < known, own if own.sum() > 1 else slots < known)
 
     def groups(self, codes: Any) -> Any:
-        return codes
+        return codes.astype(np.int32)
 
     def goals(self, codes: Any, count: int) -> Any:
         return (codes[:, None] == np.arange(count)).astype(np.float32)

@@ -17,6 +17,7 @@ from ugcl_jax.methods.targets import target_of
 from ugcl_jax.methods.views.item_views import ItemViews
 from ugcl_jax.methods.views.keeping import Examples, distinct, evenly
 from ugcl_jax.methods.views.panel import Encodings, Panel, influences, mixed
+from ugcl_jax.methods.views.recall import recalled, remembered
 from ugcl_jax.methods.views.tally import CHUNK, PROBES, baseline, examples_of, tallied
 from ugcl_jax.models.encoders.ranged_features import edge_width, has_own_scale
 from ugcl_jax.models.params import Params
@@ -73,6 +74,7 @@ def item_learner(settings: Settings, parts: ItemViews) -> Learner:
         read = {view.encoding for view in panel.views.values() if view.readout.reads_kept}
         model = model | {"views": solved.weights, "mixes": mixes, "baseline": baseline(state)}
         model["kept"] = {name: probed[name] for name in read}
+        model["recall"] = remembered(target, probed, examples) if keeps_items else {}
         extras = {key: value for key, value in extras.items() if key not in ("examples", "kept")}
         if keeps_items:
             extras["examples"] = examples._asdict()
@@ -86,7 +88,8 @@ def item_learner(settings: Settings, parts: ItemViews) -> Learner:
         weights = model["mixes"]["all" if is_whole else "undescribed"]
         panel = panel_of(model, keeps_items=bool(model["kept"]))
         opinions = panel.opinions(model["views"], encodings, model["kept"])
-        return model["baseline"] + mixed(weights, opinions)
+        mix = model["baseline"] + mixed(weights, opinions)
+        return mix + recalled(target, model["recall"], encodings, mix.shape[1])
 
     def predict(model: Params, graph: GraphsTuple) -> jax.Array:
         with jax.default_matmul_precision("float32"):

@@ -131,7 +131,7 @@ class GraphViews(ItemViews):
                 encodings[DESCRIPTORS] = typical if given is None else given[items.index]
             # The fingerprint tells apart some graphs that differ only in their cycles.
             salts = mix(np.arange(words.shape[1]))
-            return encodings, embedded.hashes + words @ salts
+            return encodings, embedded.hashes + words.astype(np.uint64) @ salts
 
         return embed
 

@@ -13,8 +13,11 @@ from ugcl_jax.methods.targets import CLASSES, NUMBER, Target
 from ugcl_jax.methods.views.keeping import Examples
 from ugcl_jax.models.readouts.moments import array_module
 
-PRIOR_ITEMS = 1.0
-"""The weights are drawn towards their defaults about as hard as so many items would draw them."""
+PRIOR_ITEMS = 20.0
+"""The weights are drawn towards their defaults about as hard as so many labels would draw them.
+
+A number tells more than a label, so there it is one item.
+"""
 
 SMALL_CLASS = 3
 """Classes count equally, but one with about so few examples counts half."""
@@ -130,7 +133,7 @@ class NumberMixer(Mixer):
         # An item's worth is its noise, of which the best view's error tells.
         noise = np.square(outputs - goals).mean(axis=1).min()
         curvature = outputs @ outputs.T
-        pull = PRIOR_ITEMS * noise + 1e-12 * curvature.trace() or 1.0
+        pull = noise + 1e-12 * curvature.trace() or 1.0
         return _least_quadratic(
             curvature + pull * np.eye(len(usual)), outputs @ goals + pull * usual
         )

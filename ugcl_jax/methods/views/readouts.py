@@ -136,7 +136,12 @@ class Linear(Readout):
         def final(shrinkage: float) -> tuple[Params, np.ndarray]:
             kernel, bias = solver.weights(shrinkage)
             kernel, centre = kernel * factors[:width, None], moments.centre[:width]
-            return as_float32(centre=centre, kernel=kernel, bias=bias - baseline), trial(shrinkage)
+            weights = as_float32(centre=centre, kernel=kernel, bias=bias - baseline)
+            if self.standardise:
+                # No taught vector lies further out. A column that hardly varied must not decide.
+                reach = np.sqrt(moments.counts.sum()) / np.maximum(factors[:width], 1e-30)
+                weights |= as_float32(reach=reach)
+            return weights, trial(shrinkage)
 
         if is_lda:
             # Squared distances grow with the width, and would make every answer look certain.
@@ -144,6 +149,9 @@ class Linear(Readout):
         return Solutions(trial, tried, final, shares=moments.counts / moments.counts.sum())
 
     def apply(self, weights: Params, vectors: Any, kept: Any) -> Any:
+        if self.standardise:
+            ends = weights["centre"] - weights["reach"], weights["centre"] + weights["reach"]
+            vectors = array_module(vectors, weights).clip(vectors, *ends)
         return read_out(weights, vectors)
 
 

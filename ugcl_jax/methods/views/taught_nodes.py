@@ -11,7 +11,7 @@ import numpy as np
 from ugcl_jax.graphs.collection import Items
 from ugcl_jax.graphs.hashing import mix, row_hashes
 from ugcl_jax.methods.views.keeping import Examples
-from ugcl_jax.models.params import Params
+from ugcl_jax.models.params import Params, as_float32
 from ugcl_jax.models.ranges import clipped, with_cells
 from ugcl_jax.models.readouts.moments import array_module
 
@@ -35,20 +35,14 @@ def located(examples: Examples, hashes: np.ndarray) -> np.ndarray:
 
 def register(nodes: np.ndarray, codes: np.ndarray, features: Any) -> Params:
     """What finds taught `nodes` where there are no ids, as in a GraphsTuple: by their numbers."""
-    return {
-        "nodes": nodes.astype(np.int32),
-        "codes": codes.astype(np.int32 if codes.dtype.kind == "i" else np.float32),
-        "signatures": _signatures(features[nodes]).astype(np.float32),
-    }
+    return as_float32(nodes=nodes, codes=codes, signatures=_signatures(features[nodes]))
 
 
 def registered(taught: Params, features: Any) -> Any:
     """(M,) the nodes of the register, with -1 for those that have other features now. Jittable."""
-    xp, nodes = array_module(taught, features), taught["nodes"]
-    then, now = (
-        taught["signatures"],
-        _signatures(features[xp.minimum(nodes, features.shape[0] - 1)]),
-    )
+    xp, nodes = array_module(taught, features), taught["nodes"].astype(np.int32)
+    then = taught["signatures"]
+    now = _signatures(features[xp.minimum(nodes, features.shape[0] - 1)])
     is_same = (abs(now - then) <= 1e-4 * then[:, :1]).all(axis=1)
     return xp.where(is_same & (nodes < features.shape[0]), nodes, -1)
 

@@ -1,11 +1,10 @@
 """What the library asks of a frozen encoder."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from ugcl_jax.graphs.collection import GraphSet
 from ugcl_jax.graphs.padded import GraphsTuple, Plan
@@ -21,8 +20,6 @@ class Encoded(NamedTuple):
 
 class FrozenEncoder(ABC):
     """From a padded graph to a vector for each graph or node. Hashable."""
-
-    dtype: ClassVar[type] = np.float32
 
     @property
     def quotient_above(self) -> int | None:

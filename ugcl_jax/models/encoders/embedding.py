@@ -118,7 +118,7 @@ def encode(
     vectors, status = None, np.zeros(len(graphs), int)
     for members, sources, encoded in _encoded_batches(encoder, params, packs, counts, mesh):
         if vectors is None:
-            vectors = np.empty((len(wanted), encoded.vectors.shape[1]), encoder.dtype)
+            vectors = np.empty((len(wanted), encoded.vectors.shape[1]), np.float32)
         targets = places[members if nodes is None else sources]
         vectors[targets[targets >= 0]] = encoded.vectors[np.flatnonzero(targets >= 0)]
         status[members] = encoded.status[: len(members)]

@@ -45,9 +45,9 @@ class RowFeatures:
             signs = rng.choice([-1, 1], buckets.shape) / np.sqrt(SKETCH_HASHES)
         inputs, units = min(count, self.width), min(self.width, 128 + 32 * count)
         gains = 1 if is_bag else np.geomspace(0.5, 2, units) / row_length(graphs)
-        columns = np.arange(min(count, self.sparse_columns if is_bag else self.width))
-        places = {"buckets": buckets.astype(np.int32), "columns": columns.astype(np.int32)}
-        return places | as_float32(
+        return as_float32(
+            columns=np.arange(min(count, self.sparse_columns if is_bag else self.width)),
+            buckets=buckets,
             signs=signs,
             kernel=rng.standard_normal((inputs, units), np.float32) * gains,
             bias=0.7 * (np.ones(units) if is_bag else rng.normal(size=units)),
@@ -63,7 +63,7 @@ class RowFeatures:
         xp, own = array_module(params, rows), clipped(params["ranges"], rows)
         words = with_cells(lambda cells: xp.sign(cells) * xp.sqrt(abs(cells)), own)
         lengths = xp.sqrt(xp.maximum(with_cells(abs, own).sum(axis=1), 1e-30))[:, None]
-        columns = own[:, params["columns"]]
+        columns = own[:, : len(params["columns"])]
         if sparse.issparse(own):
             return {"words": (words * (1 / lengths)).tocsr(), "columns": columns.toarray()}
         return {"words": words / lengths, "columns": columns}
@@ -88,6 +88,7 @@ def _sketch(params: Params, rows: Any) -> Any:
     buckets, signs, width = params["buckets"], params["signs"], len(params["kernel"])
     if len(buckets) == width:
         return rows.toarray() if sparse.issparse(rows) else rows
+    buckets = buckets.astype(np.int32)
     if (xp := array_module(params, rows)) is not np:
         return xp.zeros((len(rows), width)).at[:, buckets].add(rows[:, :, None] * signs)
     starts = np.arange(len(buckets) + 1) * buckets.shape[1]

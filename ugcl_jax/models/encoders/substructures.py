@@ -26,7 +26,8 @@ from ugcl_jax.models.readouts.moments import array_module
 COUNT_STEPS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
 """A substructure sets one bit for each of these counts that it reaches."""
 
-WORD = 32
+WORD = 16
+"""The bits in one float32 of a fingerprint, which holds them exactly."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,6 @@ class Substructures(FrozenEncoder):
     bits: int = 8192
     radius: int = 2
     largest_counted: int = LARGEST_COUNTED
-
-    dtype = np.uint32
 
     @property
     def reads_edge_features(self) -> bool:
@@ -85,16 +84,17 @@ class Substructures(FrozenEncoder):
         places = (slots + 1021 * np.arange(len(steps))[:, None, None]) % self.bits
         is_set = jnp.zeros_like(totals, bool).at[owners, places].max(totals[owners, slots] >= steps)
         words = is_set.reshape(size, -1, WORD) << jnp.arange(WORD, dtype=jnp.uint32)
-        return settled(graph, words.sum(axis=2, dtype=jnp.uint32))
+        return settled(graph, words.sum(axis=2).astype(jnp.float32))
 
 
 def folded(words: Any, width: int) -> Any:
     """(K, width) float32 signed sums of the bits in (K, W) `words`. Jittable."""
     xp, rows = array_module(words), -(-width // WORD)
-    words = xp.pad(words, ((0, 0), (0, -words.shape[1] % rows))).reshape(len(words), -1, rows)
+    words = xp.pad(words.astype(np.uint16), ((0, 0), (0, -words.shape[1] % rows)))
+    words = words.reshape(len(words), -1, rows)
     sums = xp.zeros((len(words), rows, WORD), np.int8)
     for fold in range(words.shape[1]):
-        bits = (words[:, fold, :, None] >> np.arange(WORD, dtype=np.uint32) & 1).astype(np.int8)
+        bits = (words[:, fold, :, None] >> np.arange(WORD, dtype=np.uint16) & 1).astype(np.int8)
         sums = sums - bits if fold % 2 else sums + bits
     return sums.reshape(len(words), rows * WORD)[:, :width].astype(np.float32)
 

@@ -22,12 +22,14 @@ LEAST_RIDGE = 3e-3
 
 
 def tanimoto(left: Any, right: Any) -> jax.Array:
-    """For bits packed in words: those set in both, over those set in either."""
+    """For bits packed in 16-bit whole numbers: those set in both, over those set in either."""
+    halves = (jnp.asarray(side).astype(jnp.uint32) for side in (left, right))
+    left, right = (side[:, ::2] << 16 | side[:, 1::2] for side in halves)
 
     def count(words: Any) -> jax.Array:
         return jax.lax.population_count(words).sum(axis=-1)
 
-    both = jax.lax.map(lambda row: count(row & right), jnp.asarray(left))
+    both = jax.lax.map(lambda row: count(row & right), left)
     return both / jnp.maximum(count(left)[:, None] + count(right) - both, 1)
 
 
