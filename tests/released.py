@@ -63,16 +63,17 @@ def surface():
     return dict(sorted(found.items()))
 
 
-def default_model(name):
+def default_model(name, **edition):
     """`analytic` at its default width, after two lessons where the data has classes.
 
     The shrinkage is fixed: the one that so few items choose lets rounding decide the scores.
     """
     file, settings = LESSONS[name]
     if settings:
-        return ugcl.Model.create(DATA / file, shrinkage=0.1, **settings)
+        return ugcl.Model.create(DATA / file, shrinkage=0.1, **settings, **edition)
     first = sorted(set(ugcl.load(DATA / file).labels) - {"", "other"})[:2]
-    return ugcl.Model.create(DATA / file, classes=first, shrinkage=0.1).learn(DATA / file)
+    model = ugcl.Model.create(DATA / file, classes=first, shrinkage=0.1, **edition)
+    return model.learn(DATA / file)
 
 
 def default_answers(name, model):

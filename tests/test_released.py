@@ -12,6 +12,7 @@ from generated import CLASSES, QUICK, SCENARIOS, easy_dataset
 
 import ugcl_jax as ugcl
 from ugcl_jax.methods import builtin
+from ugcl_jax.methods.analytic import FIRST_EDITION
 from ugcl_jax.storage import files, migrations
 from ugcl_jax.storage.architecture import architecture_of
 
@@ -84,7 +85,7 @@ def assert_answers(name, model):
 def test_analytic_at_its_default_width_answers_alike_whatever_later_defaults_are(
     name, tmp_path, monkeypatch
 ):
-    model = released.default_model(name)
+    model = released.default_model(name, edition=1)
     assert_answers(name, model)
     model.save(tmp_path / "new")
     # The arrays are too large to commit, so today's go under the release's own description.
@@ -98,9 +99,9 @@ def test_analytic_at_its_default_width_answers_alike_whatever_later_defaults_are
         "nodes": {"steps": 1},
         "nodes-in-graphs": {"neighbour_weight": 3.0},
     }
-    for scenario, (encoder, readout) in builtin.ANALYTIC.items():
+    for scenario, (encoder, readout) in FIRST_EDITION.items():
         changed = replace(encoder, width=7, **changes[scenario])
-        monkeypatch.setitem(builtin.ANALYTIC, scenario, (changed, readout))
+        monkeypatch.setitem(FIRST_EDITION, scenario, (changed, readout))
     for folder in ("old", "new"):
         opened = ugcl.Model.load(tmp_path / folder)
         assert (opened.architecture, opened.settings) == (model.architecture, model.settings)
@@ -113,8 +114,8 @@ def test_analytic_at_its_default_width_answers_alike_whatever_later_defaults_are
     [{}, {"memory_per_class": 3, "selection": "coverage", "temperature": 3, "replay_size": None}],
 )
 def test_the_migration_fills_in_what_each_method_resolves(scenario, changes):
-    settings = ugcl.Settings(scenario=scenario, readout="mlp", **changes)
-    written = settings.model_dump(mode="json")
+    settings = ugcl.Settings(scenario=scenario, readout="mlp", edition=1, **changes)
+    written = settings.model_dump(mode="json", exclude={"edition", "keep"})
     for method in {case.split()[0] for case in pinned("methods")}:
         recipe, about = builtin.RECIPES[method], {"method": method, "settings": written}
         assert migrations.effective_settings(method, scenario, written) == recipe.effective(

@@ -15,7 +15,7 @@ from ugcl_jax.models.readouts.moments import moments_of
 
 def with_small_sample(method, scenario):
     recipe = RECIPES[method]
-    settings = recipe.resolved(ugcl.Settings(scenario=scenario, **QUICK))
+    settings = recipe.resolved(ugcl.Settings(scenario=scenario, edition=1, **QUICK))
     return recipe(settings, readout=replace(recipe.parts(settings)["readout"], sample_size=50))
 
 

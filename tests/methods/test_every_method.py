@@ -35,8 +35,8 @@ def stream_of(scenario):
 
 
 @cache
-def unbroken(method, scenario):
-    learner = ugcl.make_learner(method, scenario, **QUICK)
+def unbroken(method, scenario, **edition):
+    learner = ugcl.make_learner(method, scenario, **QUICK, **edition)
     return learner, list(run_tasks(learner, stream_of(scenario), Run(learner.init(3))))
 
 
@@ -60,7 +60,7 @@ def test_all_learn_an_easy_first_task_and_those_with_a_memory_keep_it(method, sc
 # the release itself gives other losses at a rate that differs by a millionth. `dk` has its loss.
 @pytest.mark.parametrize("case", [case for case in RELEASED if not case.startswith("lwf ")])
 def test_released_methods_give_what_they_gave(case):
-    run = unbroken(*case.split())[1][-1]
+    run = unbroken(*case.split(), **{"edition": 1} if "analytic" in case else {})[1][-1]
     # The release's own losses differ by up to 1.6% between JAX 0.10 and 0.12.
     assert trace_of(run) == pytest.approx(RELEASED[case], rel=3e-2, abs=1e-4)
 

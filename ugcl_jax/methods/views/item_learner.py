@@ -111,7 +111,8 @@ def _first_model(parts: ItemViews, key: jax.Array, graphs: GraphSet) -> Params:
     return {
         "encoders": parts.fit(key, graphs),
         "ranges": no_rows(graphs.width) if has_own_scale(graphs) else None,
-        "edge_ranges": no_rows(edge_width(graphs)),
+        "edge_ranges": no_rows(edge_width(graphs)) if graphs.parents is None else None,
+        "edge_width": np.array(edge_width(graphs), np.float32),
     }
 
 
@@ -119,14 +120,14 @@ def _widened(model: Params, graphs: GraphSet) -> Params:
     changed = {}
     if model["ranges"] is not None:
         changed["ranges"] = widened(model["ranges"], graphs.features)
-    if graphs.edge_features is not None and graphs.parents is None:
+    if graphs.edge_features is not None and model["edge_ranges"] is not None:
         changed["edge_ranges"] = widened(model["edge_ranges"], graphs.edge_features)
     return model | changed
 
 
 def _as_read(model: Params, items: Items) -> Items:
     """`items` with salts as their parents, and no edge features unlike the first lesson's."""
-    graphs, expected = items.graphs.as_parents(), len(model["edge_ranges"]["low"])
+    graphs, expected = items.graphs.as_parents(), int(model["edge_width"])
     if edge_width(graphs) != expected:
         if graphs.adjacency.nnz:
             notify(

@@ -157,7 +157,7 @@ class NodeInGraphViews(ItemViews):
     def fit(self, key: jax.Array, graphs: GraphSet) -> Params:
         return {
             "surroundings": self.surroundings.fit(key, graphs),
-            "own": self.own.fit(key, graphs),
+            "own": self.own.fit_plain(graphs),
         }
 
     def views(self, model: Params) -> dict[str, View]:

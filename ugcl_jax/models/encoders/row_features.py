@@ -45,13 +45,17 @@ class RowFeatures:
             signs = rng.choice([-1, 1], buckets.shape) / np.sqrt(SKETCH_HASHES)
         inputs, units = min(count, self.width), min(self.width, 128 + 32 * count)
         gains = 1 if is_bag else np.geomspace(0.5, 2, units) / row_length(graphs)
-        return as_float32(
-            columns=np.arange(min(count, self.sparse_columns if is_bag else self.width)),
+        return self.fit_plain(graphs) | as_float32(
             buckets=buckets,
             signs=signs,
             kernel=rng.standard_normal((inputs, units), np.float32) * gains,
             bias=0.7 * (np.ones(units) if is_bag else rng.normal(size=units)),
         )
+
+    def fit_plain(self, graphs: GraphSet) -> Params:
+        """The parameters that `plain` needs."""
+        most = self.sparse_columns if sparse.issparse(graphs.features) else self.width
+        return as_float32(columns=np.arange(min(graphs.width, most)))
 
     def plain(self, params: Params, rows: Any) -> dict[str, Any]:
         """The encodings that owe nothing to chance.

@@ -1,0 +1,104 @@
+"""What the commands say of the default learner, and its two editions."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from generated import molecule_rows, write_csv, write_network
+
+from ugcl_jax import Model
+from ugcl_jax.experiments.report import read_comparisons
+
+SMALL = "--set", "random_features=48"
+SAVED = Path(__file__).parents[1] / "saved"
+
+
+def changed(folder, column, change):
+    """The network in `folder`, with `change(row number, cell)` in one column of its nodes."""
+    header, *rows = csv.reader((folder / "nodes.csv").read_text().splitlines())
+    for number, row in enumerate(rows):
+        row[header.index(column)] = change(number, row[header.index(column)])
+    write_csv(folder / "nodes.csv", ",".join(header), rows)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("settings", "said", "vectors"),
+    [
+        ((), "vectors and labels of 60 items", 60),
+        (("--set", "keep=40"), "vectors and labels of 40 items", 40),
+        (("--set", "keep=0"), "nothing of any single item but its hash", 0),
+        (("--set", "edition=1"), "vectors and labels of 60 items", 60),
+    ],
+)
+def test_learn_and_inspect_state_what_is_kept(settings, said, vectors, ugcl, tmp_path):
+    data = write_csv(tmp_path / "a.csv", "smiles,label", molecule_rows())
+    assert said in ugcl("learn", tmp_path / "m", data, *SMALL, *settings).out
+    assert said in ugcl("inspect", tmp_path / "m").out
+    assert json.loads(ugcl("inspect", tmp_path / "m", "--json").out)["keeps"]["vectors"] == vectors
+
+
+def test_inspect_shows_each_views_weight(ugcl, tmp_path):
+    ugcl("learn", tmp_path / "m", write_network(tmp_path / "net", 60), *SMALL)
+    views = json.loads(ugcl("inspect", tmp_path / "m", "--json").out)["views"]
+    assert sum(views.values()) == pytest.approx(1, abs=0.01)
+    shown = ugcl("inspect", tmp_path / "m").out
+    assert all(name in shown for name in (*views, "labels, 2 hops", "the labels of 60 nodes"))
+
+
+def test_a_mistyped_cell_is_named_by_every_command_and_does_no_harm(ugcl, tmp_path):
+    clean, model = write_network(tmp_path / "clean", 90), tmp_path / "m"
+    data = changed(
+        write_network(tmp_path / "net", 60), "v", lambda at, v: v if at != 7 else 9999999
+    )
+    for command in (
+        ("learn", model, data, *SMALL),
+        ("predict", model, data),
+        ("run", data, "--out", tmp_path / "run", *SMALL),
+    ):
+        assert "'v' is 9999999 for node 'n7' (row 8)" in ugcl(*command).err
+    outcome = ugcl("evaluate", model, clean, "--json")
+    assert (json.loads(outcome.out)["accuracy"], outcome.err) == (100, "")
+
+
+def test_a_column_in_another_unit_is_named(ugcl, tmp_path):
+    ugcl("learn", tmp_path / "m", write_network(tmp_path / "first", 60), *SMALL)
+    data = changed(write_network(tmp_path / "net", 90), "w", lambda at, w: 1000 * float(w))
+    for command in ("predict", "learn"):
+        assert "as in 'w'; check their units" in ugcl(command, tmp_path / "m", data).err
+
+
+def test_a_model_of_format_1_stays_the_first_edition(ugcl, tmp_path):
+    model = shutil.copytree(SAVED / "format-1/models/rings_analytic", tmp_path / "m")
+    assert ugcl("learn", model, SAVED / "format-1/data/rings").status == 0
+    facts = Model.load(model).describe()
+    assert (facts["settings"]["edition"], facts["views"]) == (1, {})
+    refused = ugcl("learn", model, SAVED / "format-1/data/rings", "--set", "edition=2")
+    assert "created with edition = 1" in refused.err
+
+
+def test_a_run_that_the_release_began_goes_on_in_the_first_edition(ugcl, tmp_path):
+    begun = shutil.copytree(SAVED / "release-0.1.0/analytic-run", tmp_path / "run")
+    command = "run", SAVED / "format-1/data/rings", "--seeds", 2, "--set", "random_features=8"
+    assert "another config" in ugcl(*command, "--out", begun, "--set", "edition=2").err
+    for _ in range(2):
+        assert ugcl(*command, "--out", begun).status == 0
+    assert ugcl(*command, "--out", tmp_path / "first", "--set", "edition=1").status == 0
+    assert ugcl(*command, "--out", tmp_path / "second").status == 0
+    (comparison,) = read_comparisons([begun, tmp_path / "first", tmp_path / "second"])
+    assert sorted(m.effective["edition"] for m in comparison.methods.values()) == [1, 2]
+
+
+def test_runs_on_other_edge_features_do_not_pool(ugcl, tmp_path):
+    write_csv(tmp_path / "d/graphs.csv", "graph,label", [(g, "ab"[g % 2]) for g in range(20)])
+    write_csv(tmp_path / "d/nodes.csv", "graph,id", [(g, n) for g in range(20) for n in "uv"])
+    edges = [(g, "u", "v", g % 2 + g / 100) for g in range(20)]
+    write_csv(tmp_path / "d/edges.csv", "graph,source,target,length", edges)
+    methods = "--method", "analytic", "--method", "majority", *SMALL
+    for seed, ignored in enumerate([(), ("--ignore", "length")]):
+        out = tmp_path / "runs" / str(seed)
+        assert ugcl("run", tmp_path / "d", *methods, *ignored, "--seed", seed, "--out", out)[0] == 0
+    (comparison,) = read_comparisons([tmp_path / "runs"])
+    assert sorted(len(method.runs) for method in comparison.methods.values()) == [1, 1, 2]
