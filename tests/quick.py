@@ -16,9 +16,15 @@ def compile_quickly():
 
     import ugcl_jax.api  # noqa: F401
     from ugcl_jax.graphs import compiling
+    from ugcl_jax.models.readouts import kernels
 
     jax.config.update("jax_disable_most_optimizations", True)
     jax.config.update("jax_traceback_in_locations_limit", 0)
     compiling.CPU_OPTIONS["xla_backend_optimization_level"] = 0
+    # This one program is compiled seldom and runs long.
+    optimised = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+    kernels._compared = jax.jit(
+        kernels._compared.__wrapped__, static_argnums=0, compiler_options=optimised
+    )
     gc.freeze()
     gc.set_threshold(100_000)

@@ -242,13 +242,14 @@ def test_rows_marked_for_test_are_not_taught_and_are_the_ones_scored():
     assert model.evaluate(table).items() >= {"items": 15, "taught": 0}.items()
 
 
-def test_data_of_another_width_or_scale_is_noticed():
+@pytest.mark.parametrize(("edition", "notice"), [(1, "far outside the range"), (2, "is 500 for")])
+def test_data_of_another_width_or_scale_is_noticed(edition, notice):
     def points(width, scale):
         features = np.random.default_rng(0).normal(size=(8, width)) * scale
         return ugcl_jax.from_arrays(np.zeros((0, 2), int), features, list("abababab"))
 
-    model = ugcl_jax.Model.create(points(3, 1), random_features=16)
-    with pytest.warns(ugcl_jax.UgclWarning, match="far outside the range"):
+    model = ugcl_jax.Model.create(points(3, 1), random_features=16, edition=edition)
+    with pytest.warns(ugcl_jax.UgclWarning, match=notice):
         model.learn(
             ugcl_jax.from_arrays(
                 np.zeros((0, 2), int), np.full((10, 3), 500.0), [None] * 8 + ["c"] * 2
@@ -259,16 +260,21 @@ def test_data_of_another_width_or_scale_is_noticed():
 
 
 @pytest.mark.filterwarnings("error::ugcl_jax.errors.UgclWarning")
-def test_the_range_is_not_judged_on_skipped_rows_or_a_column_that_a_new_class_lights():
+@pytest.mark.parametrize(("edition", "notice"), [(1, "50% of the nodes"), (2, "outlying cells")])
+def test_the_range_is_not_judged_on_skipped_rows_or_a_column_that_a_new_class_lights(
+    edition, notice
+):
     def points(kinds, labels, scale=1):
         features = np.eye(3)[kinds] * scale + np.random.default_rng(0).normal(0, 0.01, (8, 3))
         return ugcl_jax.from_arrays(np.zeros((0, 2), int), features, labels, sizes=[1] * 8)
 
-    model = ugcl_jax.Model.create(points([0, 1] * 4, list("abababab")), random_features=16)
+    model = ugcl_jax.Model.create(
+        points([0, 1] * 4, list("abababab")), random_features=16, edition=edition
+    )
     lesson = points([2] * 8, ["c", None] * 4, np.array([[1], [500]] * 4))
     model = model.learn(lesson)
     assert model.evaluate(lesson)["accuracy"] == 100
-    with pytest.warns(ugcl_jax.UgclWarning, match="50% of the nodes"):
+    with pytest.warns(ugcl_jax.UgclWarning, match=notice):
         model.predict(lesson)
 
 

@@ -1,7 +1,8 @@
-"""Stable 64-bit hashes of nodes and graphs. Edge kinds and features count where given."""
+"""Stable hashes of nodes and graphs. Edge kinds and features count where given."""
 
 import hashlib
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -19,6 +20,14 @@ def mix(values: np.ndarray) -> np.ndarray:
         mixed *= np.uint64(factor)
     mixed ^= mixed >> np.uint64(31)
     return mixed
+
+
+def mix32(values: Any) -> Any:
+    """Scramble uint32 values with the finaliser of MurmurHash3. Jittable."""
+    values = values + np.uint32(0x9E3779B9)
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        values = (values ^ values >> shift) * np.uint32(factor)
+    return values ^ values >> 16
 
 
 def text_hashes(texts: Iterable[str]) -> np.ndarray:

@@ -128,7 +128,9 @@ def _usual_range(cells: np.ndarray, earlier: tuple[float, ...], gap: float) -> t
     trimmed = int(np.ceil(TRIMMED * len(values)))
     first, last = trimmed, len(values) - 1 - trimmed
     if len(set(earlier)) > 1 and len(values) < FEW_VALUES:
-        first, last = np.searchsorted(values, earlier).tolist()
+        # So few values widen the earlier range at once only where three of them agree.
+        low, high = np.searchsorted(values, earlier).tolist()
+        first, last = min(low, 2), max(high, len(values) - 3)
     elif first == last:
         first = int(values[2] - values[1] < values[1] - values[0])
         last = first + 1

@@ -143,14 +143,17 @@ def test_keywords_that_cannot_be_obeyed():
 
 
 def test_bonds():
-    single, aromatic, double, triple, higher = np.eye(5).tolist()
+    single, aromatic, double, triple, higher = np.eye(5, 9).tolist()
     bonds = on_edges(from_smiles(["O=CC#N", "c1ccccc1", "[Mo]$[Mo]"]).graphs)
     assert [bonds[0, 1], bonds[1, 2], bonds[2, 3]] == [double, single, triple]
     assert [bonds[4, 9], bonds[10, 11]] == [aromatic, higher]
     assert all(bonds[u, v] == bonds[v, u] for u, v in bonds)
     assert from_smiles(["C", "[Na+].[Cl-]"]).graphs.edge_features.shape == (0, 9)
-    many = from_smiles(["C"] * 300 + ["C=O"], options=ReadOptions(features="degree"))
+    many = from_smiles(["C"] * 300 + ["C=O"])
     assert on_edges(many.graphs) == {(300, 301): double, (301, 300): double}
+    # Bond orders would give away what is withheld of the atoms, so only stereochemistry stays.
+    bare = from_smiles(["C=O"], options=ReadOptions(features="degree"))
+    assert on_edges(bare.graphs) == {(0, 1): [0] * 4, (1, 0): [0] * 4}
 
 
 def test_links_between_boxes():

@@ -81,6 +81,14 @@ def test_labels_are_not_carried_into_another_network_with_the_same_ids():
     np.testing.assert_allclose(logits[:COUNT], LEARNER.score(state, other), atol=0.02)
 
 
+def test_taught_nodes_are_found_without_ids_after_renumbering():
+    items = network(signal=0)
+    state, moved = taught(known(items))[0], np.roll(np.arange(COUNT), 7)
+    graph = ugcl.to_graphs_tuple(items.graphs.subgraph(moved))
+    logits = jax.jit(LEARNER.predict)(state.model, graph)[:COUNT]
+    np.testing.assert_allclose(logits, LEARNER.score(state, items)[moved], atol=0.02)
+
+
 def test_with_nothing_kept_no_label_is_spread():
     learner = ugcl.make_learner("analytic", "nodes", random_features=48, keep=0)
     state, _ = taught(known(network(signal=0)), learner=learner)

@@ -97,7 +97,8 @@ def least_brier(
     top_k = np.argsort(-outputs, axis=1)[:, :TOP_K].T
     outputs = np.take_along_axis(outputs.T, top_k, axis=0)
     outputs -= outputs[0]
-    scales = SHARPNESSES / (np.median(-outputs[1]) or 1.0)
+    # Where the two likeliest classes tie, their margin is rounding and must not set the scale.
+    scales = SHARPNESSES / (max(np.median(-outputs[1]), TIE * np.median(-outputs[-1])) or 1.0)
     chances = np.exp(np.maximum(scales[:, None, None] * outputs, -50))
     chances /= chances.sum(axis=1, keepdims=True)
     briers = 1 + (chances * (chances - 2 * (top_k == labels))).sum(axis=1)

@@ -160,9 +160,9 @@ class Panel:
         def loss(shrinkage: float) -> float:
             return mixer.loss(solutions.trial(shrinkage), solutions.tried)
 
-        key, default = f"log shrinkage of {name}", np.log(DEFAULT_SHRINKAGE)
-        logarithm = choices.settle(key, lambda: np.log(least_shrinkage(loss, search)), default)
-        shrinkage = float(np.clip(np.exp(logarithm), *search))
+        key, default = f"log shrinkage of {name}", np.log10(DEFAULT_SHRINKAGE)
+        exponent = choices.settle(key, lambda: np.log10(least_shrinkage(loss, search)), default)
+        shrinkage = float(np.clip(10**exponent, *search))
         weights, outputs = solutions.final(shrinkage)
 
         def calibrate() -> tuple[float, float]:

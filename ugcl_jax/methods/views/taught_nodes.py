@@ -7,12 +7,12 @@ one network's labels into another.
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from ugcl_jax.graphs.collection import Items
-from ugcl_jax.graphs.hashing import mix, row_hashes
+from ugcl_jax.graphs.hashing import mix, mix32, row_hashes, run_sums
 from ugcl_jax.methods.views.keeping import Examples
 from ugcl_jax.models.params import Params, as_float32
-from ugcl_jax.models.ranges import clipped, with_cells
 from ugcl_jax.models.readouts.moments import array_module
 
 
@@ -34,17 +34,24 @@ def located(examples: Examples, hashes: np.ndarray) -> np.ndarray:
 
 
 def register(nodes: np.ndarray, codes: np.ndarray, features: Any) -> Params:
-    """What finds taught `nodes` where there are no ids, as in a GraphsTuple: by their numbers."""
-    return as_float32(nodes=nodes, codes=codes, signatures=_signatures(features[nodes]))
+    """What finds taught `nodes` where there are no ids, as in a GraphsTuple."""
+    signatures = _signatures(features[nodes])
+    halves = np.stack([signatures >> 16, signatures & 0xFFFF])
+    return as_float32(nodes=nodes, codes=codes, signatures=halves)
 
 
 def registered(taught: Params, features: Any) -> Any:
-    """(M,) the nodes of the register, with -1 for those that have other features now. Jittable."""
-    xp, nodes = array_module(taught, features), taught["nodes"].astype(np.int32)
-    then = taught["signatures"]
-    now = _signatures(features[xp.minimum(nodes, features.shape[0] - 1)])
-    is_same = (abs(now - then) <= 1e-4 * then[:, :1]).all(axis=1)
-    return xp.where(is_same & (nodes < features.shape[0]), nodes, -1)
+    """(M,) the rows of `features` that the register's nodes are, or -1. Jittable.
+
+    That is the node's old number if its features are still there, or else their only row.
+    """
+    xp, now = array_module(taught, features), _signatures(features)
+    high, low = taught["signatures"].astype(np.uint32)
+    then, nodes, last = high << 16 | low, taught["nodes"].astype(np.int32), len(now) - 1
+    order = xp.argsort(now)
+    start, end = (xp.searchsorted(now[order], then, side) for side in ("left", "right"))
+    moved = xp.where(end - start == 1, order[xp.minimum(start, last)], -1)
+    return xp.where((now[xp.minimum(nodes, last)] == then) & (nodes <= last), nodes, moved)
 
 
 def label_table(nodes: Any, goals: Any, count: int) -> Any:
@@ -58,8 +65,13 @@ def label_table(nodes: Any, goals: Any, count: int) -> Any:
 
 
 def _signatures(rows: Any) -> Any:
-    """(K, 3) sums of the cells, that differ between rows by far more than rounding does."""
-    xp, cells = array_module(rows), clipped(None, rows)
-    weights = (mix(np.arange(2 * rows.shape[1])) % 1024 / 1024).astype(np.float32).reshape(-1, 2)
-    sizes = with_cells(abs, cells).sum(axis=1)
-    return xp.hstack([sizes[:, None], cells @ weights])
+    """(K,) a uint32 hash of each row, the same on any device, and whether dense or sparse."""
+
+    def hashed(cells: Any, columns: Any) -> Any:
+        bits = cells.astype(np.float32).view(np.uint32)
+        return mix32(bits + mix32(columns.astype(np.uint32))) * (cells != 0)
+
+    if sparse.issparse(rows):
+        cells = hashed(rows.data, rows.indices).astype(np.uint64)
+        return run_sums(cells, rows.indptr).astype(np.uint32)
+    return hashed(rows, np.arange(rows.shape[1])).sum(axis=1, dtype=np.uint32)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ugcl_jax.graphs.collection import GraphSet
 from ugcl_jax.graphs.cycles import LARGEST_COUNTED, cycle_counts
+from ugcl_jax.graphs.hashing import mix32
 from ugcl_jax.graphs.padded import (
     GraphsTuple,
     Plan,
@@ -72,9 +73,9 @@ class Substructures(FrozenEncoder):
         kinds = _hashed(_codes(edges, params["of_edges"]))
         rounds, colours = [colours], colours + _hashed(on_cycles @ params["of_cycles"])
         for _ in range(self.radius):
-            heard = jnp.where(edge_weights(graph) != 0, _mix(colours[graph.senders] + kinds), 0)
+            heard = jnp.where(edge_weights(graph) != 0, mix32(colours[graph.senders] + kinds), 0)
             around = jax.ops.segment_sum(heard, graph.receivers, node_count(graph))
-            colours = _mix(_mix(colours) + around)
+            colours = mix32(mix32(colours) + around)
             rounds.append(colours)
 
         owners, size = node_owners(graph, plan), len(graph.n_node)
@@ -105,12 +106,4 @@ def _codes(features: Any, kernel: jax.Array) -> jax.Array:
 
 def _hashed(codes: jax.Array) -> jax.Array:
     first, second, third = jnp.round(codes).astype(jnp.int32).astype(jnp.uint32).T
-    return _mix(_mix(_mix(first) + second) + third)
-
-
-def _mix(values: jax.Array) -> jax.Array:
-    """Scramble 32-bit integers with the finaliser of MurmurHash3."""
-    values += np.uint32(0x9E3779B9)
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        values = (values ^ values >> shift) * np.uint32(factor)
-    return values ^ values >> 16
+    return mix32(mix32(mix32(first) + second) + third)
