@@ -20,10 +20,16 @@ from ugcl_jax.models.readouts.moments import array_module
 GAP = 2.0
 """A value is outlying if the gap before it is over so many times the span of the usual ones."""
 
+AGREEING = 3, 10
+"""Values beyond a gap are real if 1% of a lesson's rows lie there, but between so many rows."""
+
 TRIMMED = 0.05
-"""At each end, this share of a column's distinct values has to pass that test."""
+"""A scale leaves out what lies beyond a gap among this share of the distinct values at each end."""
 
 FEW_VALUES = 10
+MANY_ROWS = 20
+"""Among so many rows, a single one that differs from all the others is outlying."""
+
 LINEAR_REACH = 3.0
 """Standardised values grow only logarithmically beyond about this."""
 
@@ -32,23 +38,26 @@ def widened(ranges: Params | None, rows: Features) -> Params:
     """The ranges after (K, F) more `rows`.
 
     Returns:
-        (F,) `low` and `high`, the usual values' extremes; (F,) `centre` and `scale`; and `rows`,
-        the number seen. A column of nothing but -1, 0 and 1 keeps the scale 1.
+        (F,) `low` and `high`, the usual values' extremes; (F,) `centre` and `scale`; `rows`, the
+        number seen; and (4, F) `strays`, the two nearest outlying values on each side, or NaN,
+        which later rows may bear out. A column of nothing but -1, 0 and 1 keeps the scale 1.
     """
     rows = rows if isinstance(rows, np.ndarray) else rows.toarray()
     if ranges is None:
-        zeros = np.zeros(rows.shape[1])
+        zeros, none = np.zeros(rows.shape[1]), np.full((4, rows.shape[1]), np.nan)
         ranges = as_float32(low=zeros, high=zeros, centre=zeros, scale=zeros + 1, rows=0)
+        ranges |= as_float32(strays=none)
     if not len(rows):
         return ranges
     low, high, is_first = rows.min(axis=0), rows.max(axis=0), not ranges["rows"]
-    # So few rows say little of the span, and have to show a wider gap.
-    count = ranges["rows"] + len(rows)
-    gap = GAP + 1000 / count**2
+    count, strays = ranges["rows"] + len(rows), ranges["strays"].copy()
     is_measured = measured_columns(rows)
     for column in np.flatnonzero(is_measured):
         earlier = () if is_first else (ranges["low"][column], ranges["high"][column])
-        low[column], high[column] = _usual_range(rows[:, column], earlier, gap)
+        values = np.sort(np.r_[rows[:, column], strays[~np.isnan(strays[:, column]), column]])
+        low[column], high[column] = _usual_range(values.astype(np.float64), earlier, count)
+        beyond = np.r_[values[values < low[column]][-2:], values[values > high[column]][:2]]
+        strays[:, column] = np.r_[beyond, [np.nan] * (4 - len(beyond))]
     if not is_first:
         low, high = np.minimum(low, ranges["low"]), np.maximum(high, ranges["high"])
 
@@ -57,11 +66,11 @@ def widened(ranges: Params | None, rows: Features) -> Params:
         centre = np.where(low == high, low, centre)
     unscaled = is_measured & (ranges["low"] == ranges["high"]) & (low < high)
     for column in np.flatnonzero(unscaled):
-        values = rows[:, column].clip(low[column], high[column]).astype(np.float64)
+        values = _bulk(rows[:, column].clip(low[column], high[column]).astype(np.float64), count)
         centre[column] = values.mean() if is_first else centre[column]
         spread = np.sqrt(np.square(values - centre[column]).mean())
         scale[column] = max(spread, abs(centre[column]) / len(rows) ** 3, 1e-30)
-    return as_float32(low=low, high=high, centre=centre, scale=scale, rows=count)
+    return as_float32(low=low, high=high, centre=centre, scale=scale, rows=count, strays=strays)
 
 
 def measured_columns(rows: Features) -> np.ndarray:
@@ -72,9 +81,11 @@ def measured_columns(rows: Features) -> np.ndarray:
 
 
 def outlying(ranges: Params, rows: np.ndarray) -> np.ndarray:
-    """(K, F) true for the cells far outside the range of a column that has varied."""
+    """(K, F) true for cells far outside their range. If that is one value, only known strays."""
     reach = GAP * (ranges["high"].astype(np.float64) - ranges["low"])
-    return ((rows < ranges["low"] - reach) | (rows > ranges["high"] + reach)) & (reach > 0)
+    is_far = (rows < ranges["low"] - reach) | (rows > ranges["high"] + reach)
+    is_stray = np.logical_or.reduce([rows.astype(np.float32) == row for row in ranges["strays"]])
+    return is_far & (is_stray | (reach > 0))
 
 
 def clipped(ranges: Params | None, features: Any) -> Any:
@@ -120,23 +131,41 @@ def _dense(features: Any) -> Any:
     return features.toarray() if sparse.issparse(features) else features
 
 
-def _usual_range(cells: np.ndarray, earlier: tuple[float, ...], gap: float) -> tuple[float, float]:
-    """Grows the range from the middle values outwards, as far as the first wide gap."""
-    values = np.unique(np.r_[cells, earlier]).astype(np.float64)
-    if len(values) < 3:
-        return values[0], values[-1]
-    trimmed = int(np.ceil(TRIMMED * len(values)))
-    first, last = trimmed, len(values) - 1 - trimmed
-    if len(set(earlier)) > 1 and len(values) < FEW_VALUES:
-        # So few values widen the earlier range at once only where three of them agree.
-        low, high = np.searchsorted(values, earlier).tolist()
-        first, last = min(low, 2), max(high, len(values) - 3)
-    elif first == last:
-        first = int(values[2] - values[1] < values[1] - values[0])
-        last = first + 1
+def _usual_range(values: np.ndarray, earlier: tuple[float, ...], count: float) -> tuple[Any, Any]:
+    """The `earlier` range and the sorted `values` that enough rows bear out, grown outwards."""
+    rank = int(np.clip(len(values) // 100, *AGREEING))
+    if not earlier:
+        rank = min(rank, (len(values) + 5) // 4, (len(values) + 1) // 2)
+    low, high = earlier or (np.inf, -np.inf)
+    if len(values) >= rank:
+        low, high = min(low, values[rank - 1]), max(high, values[-rank])
+    others = values[values != low]
+    if low == high and len(others) > (count >= MANY_ROWS):
+        typical = others[np.argsort(np.abs(others - low))[(len(others) - 1) // 2]]
+        low, high = min(low, typical), max(high, typical)
+    return _grown(np.unique(values), low, high, count)
+
+
+def _bulk(values: np.ndarray, count: float) -> np.ndarray:
+    """`values` with a far minority, such as a code for "missing", drawn in to the others."""
+    distinct = np.unique(values)
+    if len(distinct) < FEW_VALUES:
+        return values
+    trimmed = int(np.ceil(TRIMMED * len(distinct)))
+    return values.clip(*_grown(distinct, distinct[trimmed], distinct[-1 - trimmed], count))
+
+
+def _grown(distinct: np.ndarray, low: float, high: float, count: float) -> tuple[float, float]:
+    """A range, with the sorted `distinct` values outside it as far as the first wide gap."""
+    # Few rows say little of the span, and have to show a wider gap.
+    gap = GAP + 1000 / count**2
 
     def reach(outwards: np.ndarray, other_end: float) -> float:
         is_apart = np.abs(np.diff(outwards)) > gap * np.abs(outwards[:-1] - other_end)
         return outwards[np.argmax(np.r_[is_apart, True])]
 
-    return reach(values[first::-1], values[last]), reach(values[last:], values[first])
+    below, above = (
+        np.r_[low, distinct[distinct < low][::-1]],
+        np.r_[high, distinct[distinct > high]],
+    )
+    return reach(below, high), reach(above, low)

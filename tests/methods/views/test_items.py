@@ -64,8 +64,29 @@ def test_for_molecules_the_encoders_depend_on_the_seed_alone():
 def test_spelling_and_counter_ions_change_no_score():
     spellings = "NCCc1ccccc1", "C1=CC=CC=C1CCN", "[NH2:1][CH2:2]Cc1ccccc1", "[H]N([H])CCc1ccccc1"
     salts = "NCCc1ccccc1.Cl", "[Cl-].[NH3+]CCc1ccccc1", "O.NCCc1ccccc1"
+    partners = "Cc1ccc(S(=O)(=O)O)cc1", "OC(=O)/C=C\\C(=O)O", "F[B-](F)(F)F", "CCCCC(=O)[O-]"
+    salts += tuple(f"[NH3+]CCc1ccccc1.{partner}" for partner in partners)
     scores = learner_of().score(families(), unlabelled(*spellings, *salts))
     np.testing.assert_allclose(scores, np.tile(scores[0], (len(scores), 1)), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "forms",
+    [
+        ("CS(C)=O", "C[S+](C)[O-]"),
+        ("CCN=[N+]=[N-]", "CC[N-][N+]#N"),
+        ("CCCC(=O)O", "CCCC(=O)O[Na]", "CCCC(=O)[O-].[Cs+]", "CCCC(=O)[O-].C[N+](C)(C)CCO"),
+        ("CC(=O)O", "CC(=O)[O-].[Na+].O"),
+    ],
+)
+def test_charges_may_be_drawn_either_way(forms):
+    scores = learner_of().score(families(), unlabelled(*forms))
+    np.testing.assert_allclose(scores, np.tile(scores[0], (len(scores), 1)), atol=1e-3)
+
+
+def test_a_mixture_keeps_both_of_its_parts():
+    graphs = unlabelled("CCCCCN.CCCCS.Cl", "[Na+].[Cl-]").graphs
+    assert graphs.as_parents().sizes.tolist() == [11, 2]
 
 
 @pytest.mark.parametrize(

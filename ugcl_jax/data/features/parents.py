@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -33,29 +34,76 @@ DESCRIPTORS = (
 )
 """Each with a round centre and spread for small molecules, so that no data has to supply them."""
 
+COUNTER_IONS = (
+    # Sulfonates
+    "CS(=O)(=O)O CCS(=O)(=O)O OCCS(=O)(=O)O O=S(=O)(O)CCS(=O)(=O)O O=S(=O)(O)C(F)(F)F "
+    "O=S(=O)(O)c1ccccc1 Cc1ccc(S(=O)(=O)O)cc1 O=S(=O)(O)c1ccc2ccccc2c1 COS(=O)(=O)O "
+    "O=S(=O)(O)c1cccc2c(S(=O)(=O)O)cccc12 CC1(C)C2CCC1(CS(=O)(=O)O)C(=O)C2 "
+    "CCCCCCCCCCCCOS(=O)(=O)O "
+    # Carboxylates
+    "O=CO CC(=O)O CCC(=O)O O=C(O)C(F)(F)F O=C(O)CO CC(O)C(=O)O O=C(O)C(=O)O O=C(O)CC(=O)O "
+    "O=C(O)CCC(=O)O O=C(O)C=CC(=O)O O=C(O)CCCCC(=O)O O=C(O)CC(O)C(=O)O O=C(O)C(O)C(O)C(=O)O "
+    "O=C(O)CC(O)(CC(=O)O)C(=O)O O=C(O)C(O)C(O)C(O)C(O)CO O=C(O)c1ccccc1 O=C(O)c1ccccc1O "
+    "O=C(O)C(O)c1ccccc1 O=C(O)c1ccc2ccccc2c1O CCCCCCCCCCCCCCCCCC(=O)O NC(CC(=O)O)C(=O)O "
+    "NC(CCC(=O)O)C(=O)O O=C(O)c1cc2ccccc2c(Cc2c(O)c(C(=O)O)cc3ccccc23)c1O "
+    "O=[N+]([O-])c1cc([N+](=O)[O-])c(O)c([N+](=O)[O-])c1 "
+    # Bases
+    "C[N+](C)(C)CCO NC(CO)(CO)CO CNCC(O)C(O)C(O)C(O)CO NCCCCC(N)C(=O)O N=C(N)NCCCC(N)C(=O)O NCCO "
+    "OCCNCCO OCCN(CCO)CCO CCNCC CCN(CC)CC CC(C)(C)N NCCN C1CNCCN1 c1ccc(CNCCNCc2ccccc2)cc1 "
+    # Solvents
+    "CO CCO CC(C)O CC(C)=O CC#N CS(C)=O CN(C)C=O CCOC(C)=O ClCCl ClC(Cl)Cl C1CCOC1 C1COCCO1"
+)
+"""The usual organic partners of a salt or a solvate, neutral and without stereochemistry."""
+
+_RESPELLINGS = """\
+Oxides\t[S,P,Se;+1:1]-[O-:2]>>[*+0:1]=[O+0:2]
+Azides\t[N-:1]-[N+:2]#[N:3]>>[N+0:1]=[N+:2]=[N-:3]
+Diazo\t[C-:1]-[N+:2]#[N:3]>>[C+0:1]=[N+:2]=[N-:3]
+Alkali salts\t[O,N,S;+0:1]-[Li,Na,K,Rb,Cs;+0;X1:2]>>([*-1:1].[*+1:2])
+"""
+_MAY_HAVE_PARENT = re.compile(r"\.|[-+]\d*\]|\[(Li|Na|K|Rb|Cs)\]")
 _NOTHING = Molecule(Chem.Mol(), "")
 
 
 def described_graphs(molecules: Sequence[Molecule]) -> GraphSet:
     """`molecule_graphs`, with `parents`, and the parents' descriptors as `graph_features`."""
-    remover, uncharger = rdMolStandardize.FragmentRemover(), rdMolStandardize.Uncharger()
-
-    def parent_of(molecule: Molecule) -> Molecule | None:
-        if not re.search(r"\.|[-+]\d*\]", molecule.canonical):
-            return None
-        neutral = Chem.MolToSmiles(uncharger.uncharge(remover.remove(molecule.structure)))
-        # A salt may hold its parent twice.
-        smiles = ".".join(dict.fromkeys(neutral.split(".")))
-        structure = None if smiles == molecule.canonical else Chem.MolFromSmiles(smiles)
-        return None if structure is None else Molecule(structure, smiles)
-
-    parents = list(map(parent_of, molecules))
+    parents = list(map(_parent, molecules))
     described = [(parent or own).structure for parent, own in zip(parents, molecules, strict=True)]
     return replace(
         molecule_graphs(molecules),
         graph_features=_descriptors(described),
         parents=molecule_graphs([parent or _NOTHING for parent in parents]),
     )
+
+
+def _parent(molecule: Molecule) -> Molecule | None:
+    """None if the molecule is its own. Of a mixture, all the neutral and unlisted parts stay."""
+    if not _MAY_HAVE_PARENT.search(molecule.canonical):
+        return None
+    normaliser, uncharger, listed = _standardisers()
+    parts = Chem.GetMolFrags(
+        normaliser.normalize(molecule.structure), asMols=True, sanitizeFrags=False
+    )
+    ranked, neutral = [], []
+    for part in parts:
+        bare = uncharger.uncharge(part)
+        is_organic = any(atom.GetAtomicNum() == 6 for atom in part.GetAtoms())
+        is_active = is_organic and Chem.MolToSmiles(bare, isomericSmiles=False) not in listed
+        ranked.append((is_active, is_organic, part.GetNumAtoms(), Chem.MolToSmiles(bare)))
+        neutral += [ranked[-1][-1]] * (is_active and not Chem.GetFormalCharge(part))
+    # Without an organic part, nothing tells the parent from its partner.
+    kept = {max(ranked)[-1], *neutral} if max(ranked)[1] else {each[-1] for each in ranked}
+    structure = Chem.MolFromSmiles(".".join(sorted(kept)))
+    smiles = molecule.canonical if structure is None else Chem.MolToSmiles(structure)
+    return None if smiles == molecule.canonical else Molecule(structure, smiles)
+
+
+@cache
+def _standardisers() -> tuple[Any, Any, set[str]]:
+    parameters = rdMolStandardize.CleanupParameters()
+    normaliser = rdMolStandardize.NormalizerFromData(_RESPELLINGS, parameters)
+    listed = set(map(Chem.CanonSmiles, COUNTER_IONS.split()))
+    return normaliser, rdMolStandardize.Uncharger(), listed
 
 
 def _descriptors(structures: list[Any]) -> np.ndarray:

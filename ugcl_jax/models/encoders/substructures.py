@@ -20,6 +20,7 @@ from ugcl_jax.graphs.padded import (
     project,
 )
 from ugcl_jax.models.encoders.contract import Encoded, FrozenEncoder, settled
+from ugcl_jax.models.encoders.ranged_features import edge_width
 from ugcl_jax.models.params import Params, as_float32, host_generator
 from ugcl_jax.models.ranges import with_cells
 from ugcl_jax.models.readouts.moments import array_module
@@ -54,7 +55,7 @@ class Substructures(FrozenEncoder):
 
     def fit(self, key: jax.Array, graphs: GraphSet) -> Params:
         rng = host_generator(key)
-        edges = 0 if graphs.edge_features is None else graphs.edge_features.shape[1]
+        edges = edge_width(graphs)
         # Sums of small whole numbers are exact in float32, in any order and on any device.
         codes = {
             name: rng.integers(-4096, 4096, (width, 3))
