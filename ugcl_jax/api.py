@@ -5,7 +5,8 @@ from ugcl_jax.data.formats.convert import from_arrays, from_graphs_tuples, from_
 from ugcl_jax.data.formats.molecules import from_smiles
 from ugcl_jax.data.load import load
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.data.streams.stream import Stream, StreamOptions, make_stream
+from ugcl_jax.data.streams.making import make_stream
+from ugcl_jax.data.streams.stream import Stream, StreamOptions
 from ugcl_jax.errors import InputError, TrainingError, UgclWarning
 from ugcl_jax.estimator.model import Model
 from ugcl_jax.estimator.predictions import Predictions
@@ -22,8 +23,8 @@ from ugcl_jax.graphs.padded import (
 )
 from ugcl_jax.graphs.pooling import max_pool, mean_pool, sum_pool, weighted_sum_and_max_pool
 from ugcl_jax.graphs.spectral import spectral_radius
-from ugcl_jax.methods.closed_form.learner import closed_form
 from ugcl_jax.methods.contract import Learner, State
+from ugcl_jax.methods.exact import closed_form
 from ugcl_jax.methods.gradient.branches import Stage
 from ugcl_jax.methods.gradient.losses import (
     cosine_loss,

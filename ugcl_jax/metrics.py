@@ -1,4 +1,4 @@
-"""Scores, in per cent. What is undefined is None."""
+"""Scores, in per cent but for errors and the Brier score. What is undefined is None."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,6 +10,15 @@ from ugcl_jax.graphs.collection import BACKGROUND, among
 
 Matrix: TypeAlias = Sequence[Sequence[float | None]]
 """Row t holds a(t, j): the score on task j after task t, and None for j > t."""
+
+
+ERRORS = ("rmse",)
+"""The metrics that are better when lower, and are in the target's own unit."""
+
+
+def merit(metric: str, score: float | None) -> float:
+    """`score` as a number that is higher when better; the lowest of all if it is undefined."""
+    return -np.inf if score is None else -score if metric in ERRORS else score
 
 
 def accuracy(truth: np.ndarray, predicted: np.ndarray) -> float | None:
@@ -56,10 +65,50 @@ def class_scores(
 
 
 def number_scores(targets: np.ndarray, answers: np.ndarray) -> dict[str, Any]:
-    """The mean absolute error, and R squared, which is undefined for a constant target."""
+    """The mean absolute and root mean squared errors, and R squared unless it is constant."""
     errors = answers - targets
     explained = float(1 - np.mean(errors**2) / targets.var()) if np.ptp(targets) else None
-    return {"mae": float(np.abs(errors).mean()), "r2": explained}
+    rmse = float(np.sqrt(np.mean(errors**2)))
+    return {"mae": float(np.abs(errors).mean()), "rmse": rmse, "r2": explained}
+
+
+def ranking_scores(
+    codes: np.ndarray, logits: np.ndarray, positive: int = 1
+) -> dict[str, float | None]:
+    """ROC AUC, average precision and the Brier score of (K, C) `logits` for (K,) class numbers.
+
+    With two classes they are those of the `positive` one. With more, the first two are means of
+    each present class against the rest, and the Brier score is summed over the classes.
+    """
+    count = logits.shape[1]
+    if count < 2 or not len(codes):
+        return dict.fromkeys(("auc", "average_precision", "brier"))
+    chances = np.exp(logits.astype(np.float64) - logits.max(axis=1, keepdims=True))
+    totals = chances.sum(axis=1, keepdims=True)
+    # Odds keep the order of chances that round to 1.
+    others = np.where(
+        chances == 1, np.partition(chances, -1)[:, :-1].sum(axis=1)[:, None], totals - chances
+    )
+    odds = logits - logits.max(axis=1, keepdims=True) - np.log(np.maximum(others, 1e-300))
+    ranked = [_ranked(codes == c, odds[:, c]) for c in ([positive] if count == 2 else range(count))]
+    brier = np.square(chances / totals - (codes[:, None] == np.arange(count))).sum(axis=1).mean()
+    return {
+        "auc": mean([auc for auc, _ in ranked]),
+        "average_precision": mean([precision for _, precision in ranked]),
+        "brier": float(brier / 2 if count == 2 else brier),
+    }
+
+
+def _ranked(is_positive: np.ndarray, scores: np.ndarray) -> tuple[float | None, float | None]:
+    """ROC AUC and average precision. Equal scores pass a threshold together."""
+    if is_positive.all() or not is_positive.any():
+        return None, None
+    levels = np.unique(-scores, return_inverse=True)[1]
+    hits, misses = np.bincount(levels, is_positive), np.bincount(levels, ~is_positive)
+    found = np.cumsum(hits)
+    auc = misses @ (found - hits / 2) / (hits.sum() * misses.sum())
+    precision = hits @ (found / (found + np.cumsum(misses))) / hits.sum()
+    return 100 * float(auc), 100 * float(precision)
 
 
 def task_score(

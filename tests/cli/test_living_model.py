@@ -9,7 +9,7 @@ from generated import RECEIPT_HEADER, molecule_rows, receipt_rows, write_csv, wr
 from rdkit import RDConfig
 
 import ugcl_jax
-from ugcl_jax.estimator.lessons import with_numeric_labels
+from ugcl_jax.data.labels import with_numeric_labels
 from ugcl_jax.experiments.csv_text import to_csv
 
 SMALL = ["--set", "random_features=64"]

@@ -12,7 +12,8 @@ from ugcl_jax.data import download
 from ugcl_jax.data.catalogue import CATALOGUE, Entry
 from ugcl_jax.data.load import load
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.data.streams.stream import StreamOptions, make_stream
+from ugcl_jax.data.streams.making import make_stream
+from ugcl_jax.data.streams.stream import StreamOptions
 from ugcl_jax.errors import InputError, UgclWarning
 
 FOUR_GRAPHS = {**TU, "T_graph_labels.txt": "1\n2\n1\n2\n"}

@@ -7,7 +7,9 @@ from generated import easy_dataset, graph_of
 
 from ugcl_jax import Items, Settings
 from ugcl_jax.graphs.collection import GraphSet
-from ugcl_jax.methods.memory.buffer import BalancedBuffer, keep_everything
+from ugcl_jax.methods.labelling import PlainLabel
+from ugcl_jax.methods.memory.buffer import BalancedBuffer, Everything
+from ugcl_jax.methods.targets import CLASSES
 
 
 def points(values, labels):
@@ -86,7 +88,7 @@ def test_a_node_of_one_graph_is_stored_with_a_bounded_neighbourhood():
 def test_joint_moves_old_nodes_to_the_newest_graph():
     items = easy_dataset("nodes").items()
     early = replace(items.select(np.arange(5)), graphs=items.graphs.subgraph(np.arange(50)))
-    kept = keep_everything(early, items.select(np.arange(60, 70)), None)
+    kept = Everything(PlainLabel(CLASSES))(early, items.select(np.arange(60, 70)), None)
     assert kept.graphs is items.graphs
     assert list(kept.labels) == list(items.labels[kept.index])
     assert len(kept) == 15

@@ -24,6 +24,11 @@ class Blank(StrEnum):
     UNLABELLED = "unlabelled"
 
 
+class Priors(StrEnum):
+    EQUAL = "equal"
+    OBSERVED = "observed"
+
+
 class Device(StrEnum):
     CPU = "cpu"
     GPU = "gpu"
@@ -40,6 +45,14 @@ OutFolder = Annotated[Path | None, _option("--out", "DIR", "Default: a new folde
 Changes = Annotated[list[str] | None, _option("--set", "KEY=VALUE", "Change a config key.")]
 AsJson = Annotated[bool, _option("--json", None, "Print JSON.")]
 Label = Annotated[str | None, _option("--label", "COLUMN", "The column that holds the labels.")]
+Targets = Annotated[
+    list[str] | None,
+    _option("--target", "COLUMN", "A label column with its own output. Repeatable; takes *."),
+]
+Regression = Annotated[bool, _option("--regression", None, "Labels are numbers.")]
+PriorsOption = Annotated[
+    Priors | None, _option("--priors", None, "Default: equal, or observed for named targets.")
+]
 Sheet = Annotated[str | None, _option("--sheet", "NAME", "The sheet of a workbook.")]
 BlankOption = Annotated[
     Blank | None, _option("--blank", None, "What a blank box in a document is.")
@@ -100,6 +113,8 @@ def run(
     device: DeviceOption = None,
     distributed: Annotated[bool, _option("--distributed", None, "Join a cluster.")] = False,
     label: Label = None,
+    columns: Targets = None,
+    regression: Regression = False,
     sheet: Sheet = None,
     blank: BlankOption = None,
     strict: Strict = False,
@@ -113,7 +128,7 @@ def run(
 
     running.run(
         installed.own_or_installed(target),
-        _changes(changes, label, sheet, blank, strict, text, ignore),
+        _changes(changes, label, sheet, blank, strict, text, ignore, columns, regression),
         methods=method or [],
         seeds=seed or range(seeds or 0),
         out=out,
@@ -134,6 +149,8 @@ def search(
     restart: Restart = False,
     device: DeviceOption = None,
     label: Label = None,
+    columns: Targets = None,
+    regression: Regression = False,
     sheet: Sheet = None,
     blank: BlankOption = None,
     strict: Strict = False,
@@ -145,7 +162,7 @@ def search(
 
     searching.search(
         installed.own_or_installed(config),
-        _changes(changes, label, sheet, blank, strict, text, ignore),
+        _changes(changes, label, sheet, blank, strict, text, ignore, columns, regression),
         methods=method or [],
         out=out,
         restart=restart,
@@ -180,6 +197,7 @@ def inspect(
     as_json: AsJson = False,
     changes: Changes = None,
     label: Label = None,
+    columns: Targets = None,
     sheet: Sheet = None,
     blank: BlankOption = None,
     strict: Strict = False,
@@ -189,7 +207,9 @@ def inspect(
     """Say what some data, or a model, holds."""
     from ugcl_jax.cli import teaching
 
-    teaching.inspect(target, _changes(changes, label, sheet, blank, strict, text, ignore), as_json)
+    teaching.inspect(
+        target, _changes(changes, label, sheet, blank, strict, text, ignore, columns), as_json
+    )
 
 
 @app.command()
@@ -198,20 +218,21 @@ def learn(
     data: DataArgument,
     method: Annotated[str | None, _option("--method", "NAME", "Default: analytic.")] = None,
     classes: Annotated[str | None, _option("--classes", "A,B", "Teach only these labels.")] = None,
-    regression: Annotated[bool, _option("--regression", None, "Labels are numbers.")] = False,
+    regression: Regression = False,
     changes: Changes = None,
     seed: Annotated[int | None, _option("--seed", "K", "Default: 0.", **SEED_RANGE)] = None,
     label: Label = None,
+    columns: Targets = None,
     sheet: Sheet = None,
     blank: BlankOption = None,
     strict: Strict = False,
     text: Text = None,
     ignore: Ignore = None,
 ) -> None:
-    """Create a model, or teach it new classes or more examples."""
+    """Create a model, or teach it new classes, new targets or more examples."""
     from ugcl_jax.cli import teaching
 
-    tables = _changes(changes, label, sheet, blank, strict, text, ignore)
+    tables = _changes(changes, label, sheet, blank, strict, text, ignore, columns)
     teaching.learn(model, data, tables, method, classes, regression, seed)
 
 
@@ -224,6 +245,16 @@ def predict(
         Path | None, _option("--fields", "FILE.csv", "Write the fields found in documents.")
     ] = None,
     raw: Annotated[bool, _option("--raw", None, "Leave spreadsheet formulas unescaped.")] = False,
+    probabilities: Annotated[
+        bool, _option("--probabilities", None, "Add the probability of every class.")
+    ] = False,
+    priors: PriorsOption = None,
+    novelty: Annotated[
+        bool, _option("--novelty", None, "Add how unusual each item is, and its nearest example.")
+    ] = False,
+    interval: Annotated[
+        float | None, _option("--interval", "SHARE", "Add a range that holds so many true values.")
+    ] = None,
     changes: Changes = None,
     label: Label = None,
     sheet: Sheet = None,
@@ -235,9 +266,9 @@ def predict(
     """Write a model's prediction for each item, as CSV."""
     from ugcl_jax.cli import teaching
 
-    teaching.predict(
-        model, data, _changes(changes, label, sheet, blank, strict, text, ignore), out, fields, raw
-    )
+    tables = _changes(changes, label, sheet, blank, strict, text, ignore)
+    asked = {"probabilities": probabilities, "novelty": novelty, "interval": interval}
+    teaching.predict(model, data, tables, out, fields, raw, priors=priors and priors.value, **asked)
 
 
 @app.command()
@@ -245,8 +276,10 @@ def evaluate(
     model: ModelArgument,
     data: DataArgument,
     as_json: AsJson = False,
+    priors: PriorsOption = None,
     changes: Changes = None,
     label: Label = None,
+    columns: Targets = None,
     sheet: Sheet = None,
     blank: BlankOption = None,
     strict: Strict = False,
@@ -256,9 +289,8 @@ def evaluate(
     """Score a model on labelled data."""
     from ugcl_jax.cli import teaching
 
-    teaching.evaluate(
-        model, data, _changes(changes, label, sheet, blank, strict, text, ignore), as_json
-    )
+    tables = _changes(changes, label, sheet, blank, strict, text, ignore, columns)
+    teaching.evaluate(model, data, tables, as_json, priors and priors.value)
 
 
 def main() -> None:
@@ -275,6 +307,8 @@ def _changes(
     strict: bool,
     text: list[str] | None,
     ignore: list[str] | None,
+    targets: list[str] | None = None,
+    regression: bool = False,
 ) -> dict[str, dict[str, Any]]:
     """Config values by table and key, from `--set` and from the flags for reading data."""
     from ugcl_jax.experiments.config.changes import parse_changes
@@ -282,7 +316,9 @@ def _changes(
     changes = parse_changes(assignments or [])
     flags = {"label": label, "sheet": sheet, "blank": blank and blank.value, "strict": strict}
     changes["data"] |= {key: value for key, value in flags.items() if value}
-    for key, columns in (("text", text), ("ignore", ignore)):
+    for key, columns in (("text", text), ("ignore", ignore), ("target", targets)):
         if columns:
             changes["data"][key] = [*changes["data"].get(key, ()), *columns]
+    if regression and changes["stream"].setdefault("metric", "rmse") != "rmse":
+        raise typer.BadParameter("--regression is scored by rmse; leave out --set metric")
     return changes

@@ -22,6 +22,7 @@ from ugcl_jax.experiments.run.demo import demo_config
 from ugcl_jax.experiments.run.folder import TRIALS, as_begun, new_folder
 from ugcl_jax.experiments.run.runner import Experiment, prepare, run_experiment
 from ugcl_jax.experiments.wording import counted, harmless, protocol_lines
+from ugcl_jax.metrics import ERRORS
 
 MOST_LISTED = 16
 
@@ -85,7 +86,9 @@ def carry_out(experiment: Experiment, out: Path, restart: bool) -> None:
     say()
     say_ranking(*compare({out: results}))
     say()
-    say("AP is the mean score on all tasks at the end; a negative AF is forgetting.")
+    is_error = results["protocol"]["metric"] in ERRORS
+    sign = "lower is better, and a positive" if is_error else "a negative"
+    say(f"AP is the mean score on all tasks at the end; {sign} AF is forgetting.")
     say(f"Results and pictures are in {out}; open {out / REPORT}")
 
 

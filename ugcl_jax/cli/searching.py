@@ -11,7 +11,7 @@ from ugcl_jax.cli.running import carry_out, resumable
 from ugcl_jax.cli.terminal import note, say, say_pairs, say_table
 from ugcl_jax.errors import TrainingError
 from ugcl_jax.experiments.run.folder import TRIALS, as_begun, new_folder
-from ugcl_jax.experiments.search.config import SearchConfig, read_search
+from ugcl_jax.experiments.search.config import read_search
 from ugcl_jax.experiments.search.folder import BEST_CONFIG, BEST_RUN, TABLE, SearchFolder, Trial
 from ugcl_jax.experiments.search.trials import (
     Search,
@@ -21,7 +21,7 @@ from ugcl_jax.experiments.search.trials import (
     run_trials,
     winners,
 )
-from ugcl_jax.experiments.wording import assigned, counted, figure
+from ugcl_jax.experiments.wording import assigned, counted, figure, score_figure
 from ugcl_jax.storage import files as storage
 
 
@@ -43,8 +43,8 @@ def search(
     folder = SearchFolder(out, prepared.identity())
     _say_plan(prepared)
     with resumable(out), storage.locked(out):
-        trials = run_trials(prepared, folder, restart, partial(_note_trial, config))
-        _say_trials(trials)
+        trials = run_trials(prepared, folder, restart, partial(_note_trial, prepared))
+        _say_trials(trials, prepared.first.metric)
         final = final_experiment(prepared, trials)
         if final.learners:
             folder.write_best(final.config)
@@ -60,7 +60,7 @@ def search(
 def _say_plan(prepared: Search) -> None:
     config = prepared.config
     counts = (f"{label} {config.trials(label)}" for label in config.spaces)
-    split = next(iter(prepared.streams.values())).protocol()["split"]
+    split = prepared.first.protocol()["split"]
     runs = counted(len(prepared.streams), "run")
     say_pairs(
         {
@@ -73,22 +73,23 @@ def _say_plan(prepared: Search) -> None:
     sys.stdout.flush()
 
 
-def _note_trial(config: SearchConfig, trial: Trial) -> None:
-    outcome = f"AP {figure(trial.valid_ap)}" if trial.error is None else f"failed: {trial.error}"
+def _note_trial(prepared: Search, trial: Trial) -> None:
+    config, ap = prepared.config, score_figure(prepared.first.metric, trial.valid_ap)
+    outcome = f"AP {ap}" if trial.error is None else f"failed: {trial.error}"
     place = f"trial {trial.number} of {config.trials(trial.method)}"
     note(f"{trial.method}: {place} ({assigned(trial.settings)}) {outcome}")
 
 
-def _say_trials(trials: list[Trial]) -> None:
+def _say_trials(trials: list[Trial], metric: str) -> None:
     if not trials:
         return
-    best = winners(trials)
+    best = winners(trials, metric)
     rows = (
         [
             trial.method,
             str(trial.number),
             assigned(trial.settings),
-            figure(trial.valid_ap) if trial.error is None else "failed",
+            score_figure(metric, trial.valid_ap) if trial.error is None else "failed",
             figure(trial.seconds),
             "yes" if best.get(trial.method) is trial else "",
         ]

@@ -1,6 +1,7 @@
 """`ugcl learn`, `predict`, `evaluate` and `inspect`."""
 
 import csv
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ugcl_jax.cli import backend
-from ugcl_jax.cli.terminal import note, say, say_json, say_pairs, say_table
+from ugcl_jax.cli.describing import say_facts, say_lesson, say_scores
+from ugcl_jax.cli.terminal import note, say_json
 from ugcl_jax.data.catalogue import is_name
 from ugcl_jax.data.load import load
 from ugcl_jax.data.options import ReadOptions
@@ -17,27 +19,21 @@ from ugcl_jax.data.summary import summarise
 from ugcl_jax.data.tables.choosing import refuse_column_options
 from ugcl_jax.errors import InputError
 from ugcl_jax.estimator.model import Model
-from ugcl_jax.estimator.predictions import COLUMNS, FIELD_COLUMNS
+from ugcl_jax.estimator.predictions import FIELD_COLUMNS
 from ugcl_jax.estimator.saving import MANIFEST, is_model, saveable_recipe
 from ugcl_jax.experiments.config.changes import check_changed_keys, with_lists
 from ugcl_jax.experiments.config.tables import check_learner_table
 from ugcl_jax.experiments.csv_text import to_csv
-from ugcl_jax.experiments.wording import counted, figure
+from ugcl_jax.experiments.wording import counted
 from ugcl_jax.methods.settings import DEFAULT_METHOD, Settings
 from ugcl_jax.storage import files as storage
 from ugcl_jax.validation import validated
 
 Changes: TypeAlias = dict[str, dict[str, Any]]
 
-JSON_ONLY = "settings", "architecture", "views"
-LEFT_OUT = {
-    "skipped": "taught before",
-    "repeated": "repeating another row",
-    "unlabelled": "without a label to teach",
-    "recognised": "blank, but like a field that the model knows",
-    "held_out": "marked valid or test",
-    "unreadable": "unreadable",
-}
+OWN_HEADERS = re.compile(
+    rb"id,(prediction,confidence|.*,\"?p\(.*\)\"?),error|document,label,text,confidence"
+)
 
 
 def learn(
@@ -62,10 +58,12 @@ def learn(
             model = Model.load(folder)
             settings = _settings(changes, type(model.settings))
             asked = {"method": method, "seed": seed, "regression": regression or None} | settings
+            if model.settings.multi_target:  # There the flag is about this lesson's new targets.
+                del asked["regression"]
             devices = asked.pop("devices", None)
             _check_unchanged(folder, model, asked | changes["data"])
             model = replace(model, settings=model.settings.model_copy(update={"devices": devices}))
-            model = model.learn(data, classes=wanted, options=options)
+            model = model.learn(data, classes=wanted, options=options, regression=regression)
         else:
             method = method or DEFAULT_METHOD
             settings = _settings(changes, saveable_recipe(method).settings_type)
@@ -73,18 +71,24 @@ def learn(
             model = Model.create(data, method, classes=wanted, options=options, **settings)
         if model.lessons[-1]["learnt"]:
             model.save(folder)
-    _say_lesson(folder, model, exists)
+    say_lesson(folder, model, exists)
 
 
 def predict(
-    folder: Path, data: str, changes: Changes, out: Path | None, fields: Path | None, raw: bool
+    folder: Path,
+    data: str,
+    changes: Changes,
+    out: Path | None,
+    fields: Path | None,
+    raw: bool,
+    **asked: Any,
 ) -> None:
     options = _read_options(changes)
     _check_outputs([path for path in (out, fields) if path is not None], Path(data), folder)
     # Labels play no part, so blank ones need no notice.
     options = options.model_copy(update={"blank": "unlabelled"})
     backend.start()
-    predictions = Model.load(folder).predict(data, options=options)
+    predictions = Model.load(folder).predict(data, options=options, **asked)
     if fields is not None:
         found = predictions.fields()
         storage.write_file(fields, to_csv(found, FIELD_COLUMNS, raw).encode())
@@ -98,42 +102,13 @@ def predict(
         note(f"Wrote {counted(len(rows), 'row')} to {out}")
 
 
-def evaluate(folder: Path, data: str, changes: Changes, as_json: bool) -> None:
+def evaluate(folder: Path, data: str, changes: Changes, as_json: bool, priors: Any) -> None:
     options = _read_options(changes)
     backend.start()
-    scores = Model.load(folder).evaluate(data, options=options)
+    scores = Model.load(folder).evaluate(data, options=options, priors=priors)
     if as_json:
         return say_json(scores)
-    lines = {"items": f"{scores['items']:,}" + " (the test rows)" * scores["test_rows_only"]}
-    if "mae" in scores:
-        lines |= {
-            "MAE": f"{scores['mae']:.4g}",
-            "R²": "-" if scores["r2"] is None else f"{scores['r2']:.4f}",
-        }
-    else:
-        names = {"accuracy": "accuracy", "macro accuracy": "macro_accuracy", "micro-F1": "micro_f1"}
-        lines |= {name: figure(scores[key]) for name, key in names.items()}
-    counts = {
-        "taught": "of them were taught to the model, which flatters the scores",
-        "unknown_labels": "left out, since the model does not know their label",
-        "unreadable": "left out",
-    }
-    say_pairs(
-        lines
-        | {k.replace("_", " "): f"{scores[k]:,} {why}" for k, why in counts.items() if scores[k]}
-    )
-    if "per_class" in scores:
-        say()
-        rows = (
-            [
-                name,
-                *(figure(row[key]) for key in ("precision", "recall", "f1")),
-                f"{row['support']:,}",
-            ]
-            for name, row in scores["per_class"].items()
-        )
-        say_table(("class", "precision", "recall", "F1", "support"), rows)
-    return None
+    return say_scores(scores)
 
 
 def inspect(target: str, changes: Changes, as_json: bool) -> None:
@@ -145,37 +120,7 @@ def inspect(target: str, changes: Changes, as_json: bool) -> None:
         facts = summarise(load(target, options))
     if as_json:
         return say_json(facts)
-    if "keeps" in facts:
-        facts["keeps"] = _kept(facts)
-    say_pairs({key.replace("_", " "): _spelt(facts[key]) for key in facts if key not in JSON_ONLY})
-    if facts.get("views"):
-        say()
-        heaviest = sorted(facts["views"].items(), key=lambda view: -view[1])
-        say_table(("view", "weight"), ([name, f"{weight:.2f}"] for name, weight in heaviest))
-    if facts["classes"]:
-        say()
-        say_table(("class", "items"), ([name, f"{n:,}"] for name, n in facts["classes"].items()))
-    return None
-
-
-def _kept(facts: dict[str, Any]) -> str:
-    """What a model holds of single items."""
-    keeps, vectors = facts["keeps"], facts["keeps"].get("vectors")
-    way_out = "; a model made with --set keep=0 has none" * bool(facts["views"])
-    if facts["stores_examples"]:
-        return "examples from your data"
-    if vectors:
-        items = counted(vectors, "item")
-        return f"vectors and labels of {items}, which can give those items away{way_out}"
-    if keeps.get("labels"):
-        return f"the labels of {counted(keeps['labels'], 'node')}{way_out}"
-    return "nothing of any single item but its hash" if keeps else "what its method chooses to"
-
-
-def _spelt(fact: Any) -> str:
-    if isinstance(fact, bool):
-        return "yes" if fact else "no"
-    return fact if isinstance(fact, str) else f"{fact if isinstance(fact, int) else len(fact):,}"
+    return say_facts(facts)
 
 
 def _settings(changes: Changes, kind: type[Settings]) -> dict[str, Any]:
@@ -236,9 +181,7 @@ def _is_predictions(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(64).startswith(
-            tuple(",".join(names).encode() for names in (COLUMNS, FIELD_COLUMNS))
-        )
+        return bool(OWN_HEADERS.match(file.readline(2**20)))
 
 
 def _check_unchanged(folder: Path, model: Model, asked: dict[str, Any]) -> None:
@@ -254,36 +197,3 @@ def _check_unchanged(folder: Path, model: Model, asked: dict[str, Any]) -> None:
                 f"{folder} was created with {key} = {fixed[key]}, and that cannot become {value}; "
                 "leave it out, or name a new folder"
             )
-
-
-def _say_lesson(folder: Path, model: Model, existed: bool) -> None:
-    lesson, facts = model.lessons[-1], model.describe()
-    verb = "Created" if not existed else "Updated" if lesson["learnt"] else "Nothing new for"
-    say(f"{verb} the {model.method} model in {folder}")
-    new = set(lesson["new_classes"])
-
-    def classes(are_new: bool) -> str:
-        return ", ".join(
-            f"{c} ({n:,})" for c, n in lesson["classes"].items() if (c in new) == are_new
-        )
-
-    left_out = [f"{lesson[key]:,} {why}" for key, why in LEFT_OUT.items() if lesson[key]]
-    known = "a numeric target" if facts["regression"] else counted(len(facts["classes"]), "class")
-    lines = {
-        "features": "" if existed else lesson["features"],
-        "learnt": counted(lesson["learnt"], "item"),
-        "new classes": classes(are_new=True),
-        "more of": classes(are_new=False),
-        "skipped": ", ".join(left_out),
-        "now knows": f"{known}, from {counted(facts['items'], 'item')}",
-    }
-    if "shrinkage" in lesson:
-        why = " (the default: too few examples or classes to choose it)" * (
-            lesson["shrinkage_is"] == "default"
-        )
-        lines["shrinkage"] = f"{lesson['shrinkage']:.2g}{why}"
-    if facts["stores_examples"]:
-        lines["memory"] = f"{model.method} stores examples from your data in the model's folder"
-    elif facts["keeps"]:
-        lines["keeps"] = _kept(facts)
-    say_pairs({name: line for name, line in lines.items() if line})

@@ -23,6 +23,7 @@ class Entry:
         classes: distinct labels in a whole copy, where all versions agree on that.
         protocol: stream settings of the published experiments, never a learner's settings.
         manual: why `address` cannot simply be downloaded, if so.
+        target: its columns of labels, where they are named targets.
     """
 
     files: tuple[str, ...]
@@ -31,6 +32,7 @@ class Entry:
     classes: int | None = None
     protocol: dict[str, Any] = field(default_factory=dict)
     manual: str | None = None
+    target: tuple[str, ...] = ()
 
     def difference(self, dataset: Dataset) -> str | None:
         """How `dataset` differs from a whole copy, if it does."""
@@ -53,6 +55,14 @@ def _gnn_benchmark(file: str, items: int, classes: int) -> Entry:
     return Entry((file,), address, items, classes)
 
 
+def _moleculenet(file: str, items: int, target: str, **protocol: Any) -> Entry:
+    """`items` counts the molecules that RDKit reads."""
+    address = f"https://deepchemdata.s3-us-west-1.amazonaws.com/datasets/{file}"
+    names = dict.fromkeys((file, file.removesuffix(".gz")))
+    files = (*names, *(f"moleculenet/{name}" for name in names))
+    return Entry(files, address, items, protocol=protocol, target=(target,))
+
+
 BUNDLED = "nci"
 """The demo's molecules, which come with RDKit and need no download."""
 
@@ -64,6 +74,11 @@ CATALOGUE: Mapping[str, Entry] = {
         items=3_945,
         protocol={"min_class_size": 21},
     ),
+    "tox21": _moleculenet("tox21.csv.gz", 7_823, "*"),
+    "sider": _moleculenet("sider.csv.gz", 1_427, "*"),
+    "bbbp": _moleculenet("BBBP.csv", 2_039, "p_np", split="scaffold"),
+    "hiv": _moleculenet("HIV.csv", 41_120, "HIV_active", split="scaffold"),
+    "esol": _moleculenet("delaney-processed.csv", 1_128, "measured log*", split="scaffold"),
     "reddit-5k": _tu("REDDIT-MULTI-5K", 4_999, 5, task_sizes=[3, 2], metric="accuracy"),
     "reddit-12k": _tu("REDDIT-MULTI-12K", 11_929, 11, task_sizes=[3, 2], metric="accuracy"),
     "corafull": _gnn_benchmark("cora_full.npz", 19_793, 70),

@@ -1,13 +1,15 @@
 """The one dataset type that every reader returns."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ugcl_jax.data.scenarios import item_rules
+from ugcl_jax.data.tables.table import as_cell, as_name
+from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.collection import GraphSet, Items, Scenario
 from ugcl_jax.graphs.hashing import text_hashes
 
@@ -46,6 +48,9 @@ class Dataset:
         unreadable: the rows that were skipped.
         protocol: the published `StreamOptions` of a catalogue name, as defaults for its streams.
         adapter: a reader's means for `adapted_to`.
+        targets: by name, (K,) text that is empty where unknown. They take the place of `labels`.
+        label_column: the header of `labels`, if they come from a table.
+        headers: all those of that table.
     """
 
     scenario: Scenario
@@ -67,9 +72,31 @@ class Dataset:
     adapter: Callable[["Dataset", Mapping[str, Any]], "Dataset"] | None = field(
         default=None, repr=False
     )
+    targets: Mapping[str, np.ndarray] = field(default_factory=dict)
+    label_column: str = ""
+    headers: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def with_targets(self, targets: Mapping[str, Iterable[object]]) -> "Dataset":
+        """The dataset with named targets in place of its labels. None and NaN mean unknown.
+
+        Each has a value for every input row, in the input's order, or else for every item.
+        """
+        columns = {}
+        for name, values in targets.items():
+            cells = np.array([as_name(as_cell(value)) for value in values], object)
+            if len(cells) == len(self) + len(self.unreadable) >= self.rows.max(initial=0):
+                cells = cells[self.rows - 1]
+            if len(cells) != len(self) or not str(name):
+                raise InputError(
+                    f"the target {name!r} has {len(cells):,} values, and {self.name} has "
+                    f"{len(self):,} items; give it a name, and a value for each"
+                )
+            columns[str(name)] = cells
+        blank = np.full(len(self), "", object)
+        return replace(self, labels=blank, label_column="", presumed=None, targets=columns)
 
     def adapted_to(self, featuriser: Mapping[str, Any]) -> "Dataset":
         """The dataset under `featuriser`, if only a table's identifiers and edge columns differ."""

@@ -28,4 +28,4 @@ def check_classes(labels: np.ndarray, where: str, options: ReadOptions) -> None:
     try:
         check_limit("classes", len(set(labels) - {""}), f"the labels of {where}", options)
     except InputError as error:
-        raise InputError(f"{error}; for measurements, use ugcl learn --regression") from None
+        raise InputError(f"{error}; for measurements, use --regression") from None

@@ -63,6 +63,8 @@ def _read_entry(name: str, options: ReadOptions, featuriser: Mapping[str, Any] |
     # A download is judged with default options, so that a wrong option cannot discard a good file.
     read_plainly = partial(_read_path, options=ReadOptions(), featuriser=None)
     path = import_module("ugcl_jax.data.download").locate(name, entry, read_plainly)
+    if not (options.label or options.target or options.earlier.labels or options.earlier.targets):
+        options = options.model_copy(update={"target": entry.target})
     dataset = _read_path(path, options, featuriser)
     if difference := entry.difference(dataset):
         notify(f"{path} {difference}, so scores on it are not those of the whole of {name}")

@@ -1,8 +1,8 @@
 """How data is read: the `[data]` table of a config."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt, PrivateAttr
 
 
 def _as_headers(given: Any) -> Any:
@@ -13,11 +13,26 @@ def _as_headers(given: Any) -> Any:
     return [str(name) if type(name) is int else name for name in names]
 
 
+class Earlier(NamedTuple):
+    """How a saved model or run has read its data so far.
+
+    Attributes:
+        labels: the columns of its plain label, the latest first.
+        targets: its named targets.
+        uses_identifiers: as features, which release 0.1.0 did.
+    """
+
+    labels: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()
+    uses_identifiers: bool = False
+
+
 class ReadOptions(BaseModel):
     """Options of every reader; each takes those that concern it.
 
     Attributes:
         label: the label column, where the headers do not settle it.
+        target: label columns that are each an output of their own. They may have wildcards.
         text: columns of a nodes table that hold free text, to hash into features.
         ignore: columns of a table to read as if they were not there.
         sheet: the sheet of a workbook.
@@ -36,6 +51,7 @@ class ReadOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     label: str | None = None
+    target: Annotated[tuple[str, ...], BeforeValidator(_as_headers)] = ()
     text: Annotated[tuple[str, ...], BeforeValidator(_as_headers)] = ()
     ignore: Annotated[tuple[str, ...], BeforeValidator(_as_headers)] = ()
     sheet: str | None = None
@@ -48,3 +64,15 @@ class ReadOptions(BaseModel):
     max_nodes: PositiveInt = 20_000_000
     max_features: PositiveInt = 100_000
     max_classes: PositiveInt = 1_000
+    _earlier: Earlier = PrivateAttr(Earlier())
+
+    @property
+    def earlier(self) -> Earlier:
+        """Internal: what `following` was given."""
+        return self._earlier
+
+    def following(self, earlier: Earlier) -> Self:
+        """Internal: these options, for data that follows what a model or a run has read."""
+        options = self.model_copy()
+        options._earlier = earlier
+        return options

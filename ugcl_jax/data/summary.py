@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 
 from ugcl_jax.data.dataset import Dataset
-from ugcl_jax.data.streams.stream import natural_order
+from ugcl_jax.data.labels import natural_order
 from ugcl_jax.graphs.collection import csr
 
 
 def summarise(dataset: Dataset) -> dict[str, Any]:
-    """JSON values. `edges` counts distinct undirected edges without self-loops."""
+    """JSON values. `edges` counts distinct undirected edges without self-loops.
+
+    `targets` counts the items that have each.
+    """
     graphs, counts = dataset.graphs, Counter(dataset.labels.tolist())
     matrix = graphs.adjacency
     linked = csr(np.ones(matrix.nnz, bool), matrix.indices, matrix.indptr, graphs.node_count)
@@ -25,6 +28,9 @@ def summarise(dataset: Dataset) -> dict[str, Any]:
         "feature_source": dataset.feature_note,
         "edge_features": 0 if graphs.edge_features is None else graphs.edge_features.shape[1],
         "classes": {name: counts[name] for name in natural_order(counts.keys() - {""})},
-        "unlabelled": counts[""],
+        "targets": {name: int(np.sum(cells != "")) for name, cells in dataset.targets.items()},
+        "unlabelled": int(
+            np.all([c == "" for c in (dataset.labels, *dataset.targets.values())], 0).sum()
+        ),
         "unreadable": len(dataset.unreadable),
     }

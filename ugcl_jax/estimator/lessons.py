@@ -1,46 +1,96 @@
 """Decides which items of a dataset a lesson teaches, and keeps the account."""
 
-import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.labels import natural_order
 from ugcl_jax.data.streams.splits import held_out
-from ugcl_jax.data.streams.stream import natural_order
-from ugcl_jax.data.tables.numerals import numbers
-from ugcl_jax.data.tables.table import Table, text_array
-from ugcl_jax.errors import InputError, listing, notify
+from ugcl_jax.errors import InputError, listing, notify, quoted
 from ugcl_jax.graphs.collection import among
 from ugcl_jax.graphs.hashing import mix, text_hashes
+from ugcl_jax.graphs.labels import Column
 from ugcl_jax.graphs.units import UNITS
+from ugcl_jax.methods.contract import Info
+from ugcl_jax.methods.labelling import PLAIN, TargetOutputs
 
-LARGEST_TARGET = 1e30
-TOLD = "shrinkage", "shrinkage_is", "views"
+TOLD = "shrinkage", "shrinkage_is", "views", "estimate"
+ANY_TARGET = text_hashes([""])[0]
+"""With named targets, this stands for the label in a row that says only that an item was taught."""
+
+
+class Selection(NamedTuple):
+    """What a lesson teaches.
+
+    Attributes:
+        columns: each target's labels, empty for the items that are not taught it.
+        hashes: (M, 2) what joins the model's hashes of taught items.
+        counts: of the items that are taught, and of those left out.
+    """
+
+    columns: dict[str, Column]
+    hashes: np.ndarray
+    counts: dict[str, int]
 
 
 def select(
-    dataset: Dataset, keys: np.ndarray, taught: np.ndarray, classes: Iterable[str] | None
-) -> tuple[np.ndarray, np.ndarray, dict[str, int]]:
-    """(K,) a mask of the items to teach, (K, 2) all items' hashes, and counts of the others.
+    dataset: Dataset,
+    columns: Mapping[str, Column],
+    keys: np.ndarray,
+    taught: np.ndarray,
+    classes: Iterable[str] | None,
+) -> Selection:
+    """The labels among `columns` that are new, for items with these (K,) `keys`.
 
     An item counts once under each of its labels, however its rows fall into lessons, and a second
     label gets a warning. Background is weaker than any other label. Labelling a new field
     leaves the known ones blank, and turns former background into the field, so neither warns.
     """
-    labels = dataset.labels
-    labelled = _wanted(dataset, classes)
-    hidden = labelled & held_out(dataset.split, len(dataset))
-    usable = labelled & ~hidden
-    if not usable.any():
+    if dataset.targets and classes is not None:
+        raise InputError("--classes has no meaning for named targets; leave it out")
+    hidden, chosen, hashes = held_out(dataset.split, len(dataset)), {}, []
+    labelled, learnt, fresh, relabelled = np.zeros((4, len(dataset)), bool)
+    for name, column in columns.items():
+        wanted = _wanted(replace(dataset, labels=column.labels), classes)
+        pairs = np.column_stack([target_keys(keys, name), text_hashes(column.labels)])
+        is_new, is_taught, is_changed = _novel(dataset, name, pairs, taught, wanted & ~hidden)
+        labelled, learnt = labelled | wanted, learnt | is_taught
+        fresh, relabelled = fresh | is_new, relabelled | is_changed
+        chosen[name] = column._replace(labels=np.where(is_taught, column.labels, ""))
+        hashes.append(pairs[is_taught])
+    if not (labelled & ~hidden).any():
+        flag = "--target" if dataset.targets else "--label"
         raise InputError(
             f"{dataset.name} has no labelled item to train on; check its labels and any split "
-            "column, or name the label column with --label"
+            f"column, or name the label column with {flag}"
         )
-    hashes = np.column_stack([keys, text_hashes(labels)])
+    if dataset.targets:
+        hashes.append(np.column_stack([keys, np.full(len(keys), ANY_TARGET)])[learnt])
+    masks = {
+        "learnt": learnt,
+        "skipped": labelled & ~hidden & ~fresh,
+        "repeated": fresh & ~learnt,
+        "relabelled": relabelled,
+        "unlabelled": ~labelled,
+        "held_out": labelled & hidden,
+    }
+    counts = {name: int(mask.sum()) for name, mask in masks.items()}
+    return Selection(chosen, np.vstack(hashes), counts | {"unreadable": len(dataset.unreadable)})
+
+
+def target_keys(keys: np.ndarray, name: str) -> np.ndarray:
+    """(K,) what identifies the items with these `keys` as examples of one target."""
+    return mix(keys + text_hashes([name])) if name else keys
+
+
+def _novel(
+    dataset: Dataset, name: str, hashes: np.ndarray, taught: np.ndarray, usable: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """(K,) masks: not taught before, the first of those rows, and of these the relabelled."""
     pairs = mix(hashes[:, 0]) + hashes[:, 1]
     before = np.isin(pairs, mix(taught[:, 0]) + taught[:, 1])
     background = text_hashes(UNITS[dataset.scenario].background)
@@ -53,18 +103,10 @@ def select(
         rows = np.sort(dataset.rows[relabelled]).tolist()
         notify(
             f"{dataset.name}, row{'s' * (len(rows) > 1)} {listing(rows)}: taught before with "
-            "another label. Both labels now count; to drop the old one, teach a new model"
+            f"another label{f' for {quoted(name)}' * bool(name)}. Both labels now count; to drop "
+            "the old one, teach a new model"
         )
-    masks = {
-        "learnt": chosen,
-        "skipped": usable & before,
-        "repeated": usable & ~before & ~chosen,
-        "relabelled": relabelled,
-        "unlabelled": ~labelled,
-        "held_out": hidden,
-    }
-    counts = {name: int(mask.sum()) for name, mask in masks.items()}
-    return chosen, hashes, counts | {"unreadable": len(dataset.unreadable)}
+    return usable & ~before, chosen, relabelled
 
 
 def without_known_fields(dataset: Dataset, guesses: np.ndarray) -> Dataset:
@@ -89,32 +131,39 @@ def item_keys(dataset: Dataset, edges: bool) -> np.ndarray:
     return UNITS[dataset.scenario].hashes(items if edges else items.without_edge_data())
 
 
-def with_numeric_labels(dataset: Dataset) -> Dataset:
-    """`dataset` with labels read as a numeric column is, and one spelling for each number."""
-    cells = np.full(dataset.rows.max(initial=0), "", object)
-    cells[dataset.rows - 1] = dataset.labels
-    table = Table(f"the regression labels of {dataset.name}", [""], [cells.tolist()])
-    targets = numbers(table, 0, LARGEST_TARGET)[dataset.rows - 1].tolist()
-    return replace(dataset, labels=text_array("" if math.isnan(t) else t for t in targets))
-
-
 def describe(
-    dataset: Dataset,
-    labels: Iterable[str],
-    known: tuple[str, ...],
-    counts: dict[str, int],
-    info: dict[str, Any],
+    dataset: Dataset, selection: Selection, known: Mapping[str, TargetOutputs], info: Info
 ) -> dict[str, Any]:
-    """The record of a lesson that taught `labels` to a model that had the `known` classes."""
-    examples = Counter(labels)
-    record = {
-        "data": dataset.name,
-        "features": dataset.feature_note,
-        **counts,
-        "classes": {label: examples[label] for label in natural_order(examples)},
-        "new_classes": natural_order(examples.keys() - set(known)),
-    }
-    return record | {key: info[key] for key in TOLD if key in info}
+    """The record of a lesson, for a model that had the `known` targets before it."""
+
+    def of_target(name: str, info: Info) -> dict[str, Any]:
+        labels, is_numeric = selection.columns[name]
+        examples = Counter(() if is_numeric else labels[labels != ""])
+        earlier = known[name].classes if name in known else ()
+        return {
+            "classes": {label: examples[label] for label in natural_order(examples)},
+            "new_classes": natural_order(examples.keys() - set(earlier)),
+        } | {key: info[key] for key in TOLD if key in info}
+
+    record = {"data": dataset.name, "features": dataset.feature_note, **selection.counts}
+    if not dataset.targets:
+        return record | {"label": dataset.label_column} | of_target(PLAIN, info)
+    learnt = {name: int(np.sum(own.labels != "")) for name, own in selection.columns.items()}
+    infos = info.get("targets", {})
+    targets = {n: {"learnt": k} | of_target(n, infos.get(n, {})) for n, k in learnt.items() if k}
+    return record | {"classes": {}, "new_classes": [], "targets": targets}
+
+
+def records_of(lessons: Iterable[dict[str, Any]], name: str) -> list[dict[str, Any]]:
+    """What the records of `lessons` say of one target."""
+    if name == PLAIN:
+        return list(lessons)
+    return [each["targets"][name] for each in lessons if name in each.get("targets", ())]
+
+
+def latest(records: list[dict[str, Any]], key: str) -> dict[str, Any]:
+    """The last of a target's `views` or `estimate`, if there is any."""
+    return next((record[key] for record in reversed(records) if key in record), {})
 
 
 def class_totals(records: Iterable[dict[str, Any]]) -> dict[str, int]:

@@ -1,13 +1,14 @@
 """Names the cells that lie far outside the range of their column."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.scenarios import item_rules
-from ugcl_jax.data.tables.columns import numeric_column_names
+from ugcl_jax.data.tables.columns import numeric_columns
 from ugcl_jax.errors import listing, notify, quoted
 from ugcl_jax.graphs.collection import Items
 from ugcl_jax.graphs.units import UNITS
@@ -30,11 +31,27 @@ class _Cells(NamedTuple):
     rows: np.ndarray
     nodes: np.ndarray
     ranges: Params
-    headers: dict[int, str]
+    columns: Mapping[int, Mapping[str, Any]]
     of: str
+    are_sparse: bool = False
 
     def header(self, column: int) -> str:
-        return quoted(self.headers[column]) if column in self.headers else f"feature {column + 1}"
+        entry = self.columns.get(column)
+        return f"feature {column + 1}" if entry is None else quoted(entry["name"])
+
+    def outlying(self) -> np.ndarray:
+        """(R, F) true for the cells to name. Among sparse features, only a table's numbers are."""
+        is_far = outlying(self.ranges, self.rows)
+        return (
+            is_far & np.isin(range(is_far.shape[1]), list(self.columns))
+            if self.are_sparse
+            else is_far
+        )
+
+    def written(self, column: int, value: float) -> float:
+        """A feature's value in its table, where text beside it has changed its scale."""
+        unit = self.columns.get(column, {}).get("asinh")
+        return value if unit is None else float(f"{unit * np.sinh(value):.5g}")
 
 
 def warn_of_other_units(dataset: Dataset, items: Items, model: Any) -> bool:
@@ -48,7 +65,7 @@ def warn_of_other_units(dataset: Dataset, items: Items, model: Any) -> bool:
         )
         return True
     for cells in _cells(dataset, items, model):
-        is_far = outlying(cells.ranges, cells.rows)
+        is_far = cells.outlying()
         counts = is_far.sum(axis=0)
         columns = np.flatnonzero(counts > max(OUTLYING_SHARE * len(is_far), MOST_NAMED))
         if len(columns) and cells.ranges["rows"] >= LEAST_ROWS:
@@ -64,7 +81,7 @@ def warn_of_other_units(dataset: Dataset, items: Items, model: Any) -> bool:
 def warn_of_outlying_cells(dataset: Dataset, items: Items, model: Any) -> None:
     """Name the cells of `items` that lie far outside the ranges that `model` keeps, if any."""
     for cells in _cells(dataset, items, model):
-        rows, columns = np.nonzero(outlying(cells.ranges, cells.rows))
+        rows, columns = np.nonzero(cells.outlying())
         if len(rows):
             first = zip(rows[:MOST_NAMED].tolist(), columns.tolist(), strict=False)
             named = "; ".join(_named(dataset, cells, row, column) for row, column in first)
@@ -82,7 +99,7 @@ def warn_of_slips(dataset: Dataset) -> None:
         ("ranges", "columns", graphs.features),
         ("edge_ranges", "edge_columns", graphs.edge_features),
     ):
-        if numeric_column_names(dataset.featuriser, plan) and isinstance(rows, np.ndarray):
+        if numeric_columns(dataset.featuriser, plan) and isinstance(rows, np.ndarray):
             ranges[key] = widened(None, rows)
     warn_of_outlying_cells(dataset, dataset.items(), ranges)
 
@@ -92,13 +109,16 @@ def _cells(dataset: Dataset, items: Items, model: Any) -> Iterator[_Cells]:
         return
     graphs, nodes = items.graphs, UNITS[items.scenario].own_nodes(items)
     if model.get("ranges") is not None and isinstance(graphs.features, np.ndarray):
-        headers = numeric_column_names(dataset.featuriser)
+        headers = numeric_columns(dataset.featuriser)
         yield _Cells(graphs.features[nodes], nodes, model["ranges"], headers, "node")
+    if (ranges := model.get("leading_ranges")) is not None and sparse.issparse(graphs.features):
+        rows = graphs.features[:, : len(ranges["low"])][nodes].toarray()
+        yield _Cells(rows, nodes, ranges, numeric_columns(dataset.featuriser), "node", True)
     features, ranges = graphs.edge_features, model.get("edge_ranges")
     if features is not None and ranges is not None and features.shape[1] == len(ranges["low"]):
         receivers = np.repeat(np.arange(graphs.node_count), np.diff(graphs.adjacency.indptr))
         is_own = np.isin(receivers, nodes)
-        headers = numeric_column_names(dataset.featuriser, "edge_columns")
+        headers = numeric_columns(dataset.featuriser, "edge_columns")
         yield _Cells(features[is_own], receivers[is_own], ranges, headers, "edge")
 
 
@@ -106,9 +126,10 @@ def _named(dataset: Dataset, cells: _Cells, row: int, column: int) -> str:
     rules, node = item_rules(dataset.scenario), cells.nodes[row]
     item = rules.per_item(per_graph=dataset.graphs.graph_of(node), per_node=node)
     where = f"{rules.noun} {listing([dataset.ids[item]])} (row {dataset.rows[item]})"
-    low, high = cells.ranges["low"][column], cells.ranges["high"][column]
+    given = cells.rows[row], cells.ranges["low"], cells.ranges["high"]
+    value, low, high = (cells.written(column, values[column]) for values in given)
     return (
-        f"{cells.header(column)} is {cells.rows[row, column]:.7g} "
+        f"{cells.header(column)} is {value:.7g} "
         f"{'on an edge of' if cells.of == 'edge' else 'for'} {where}, "
         f"where others lie from {low:.4g} to {high:.4g}"
     )

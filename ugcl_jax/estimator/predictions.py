@@ -1,6 +1,6 @@
 """A model's answers, as rows for a table."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.collection import BACKGROUND, csr
 
-COLUMNS = "id", "prediction", "confidence", "error"
 FIELD_COLUMNS = "document", "label", "text", "confidence"
 
 
@@ -22,24 +21,37 @@ class Predictions:
         dataset: what was asked about.
         labels: (K,) class names, or numbers for regression.
         confidence: (K,) the chosen class's probability among the known ones; None for regression.
+        probabilities: (K,) for each class, if they were asked for.
+        positive: (K,) the probability of the positive class, where there are two.
+        low: with `high`, (K,) the ends of a number's interval, if one was asked for.
+        novelty: (K,) the share of taught items that look more ordinary, if it was asked for.
+        nearest: with it, (K,) the id of the nearest kept item.
+        targets: for a model of named targets, the answers for each. Its own `labels` are empty.
     """
 
     dataset: Dataset
     labels: np.ndarray
     confidence: np.ndarray | None
+    probabilities: dict[str, np.ndarray] = field(default_factory=dict)
+    positive: np.ndarray | None = None
+    low: np.ndarray | None = None
+    high: np.ndarray | None = None
+    novelty: np.ndarray | None = None
+    nearest: np.ndarray | None = None
+    targets: dict[str, "Predictions"] = field(default_factory=dict)
 
     @property
     def columns(self) -> tuple[str, ...]:
         """The keys of each of `rows`."""
-        return (*COLUMNS, *self.dataset.details)
+        return tuple(self._table())
 
     def rows(self) -> list[dict[str, Any]]:
         """A row for each item in input order. An unreadable one has its reason under `error`."""
-        dataset, empty = self.dataset, dict.fromkeys(self.columns)
-        columns = {"id": dataset.ids, "prediction": self.labels, "confidence": self.confidence}
-        given = {
-            k: v.tolist() for k, v in (columns | dict(dataset.details)).items() if v is not None
-        }
+        dataset, table = self.dataset, self._table()
+        empty, given = (
+            dict.fromkeys(table),
+            {k: v.tolist() for k, v in table.items() if v is not None},
+        )
         rows = [
             empty | dict(zip(given, cells, strict=True))
             for cells in zip(*given.values(), strict=True)
@@ -73,6 +85,26 @@ class Predictions:
             }
             for boxes in runs.values()
         ]
+
+    def _table(self) -> dict[str, np.ndarray | None]:
+        """Each column's (K,) cells, or None for an empty one. Those asked for come last."""
+        usual: dict[str, np.ndarray | None] = {}
+        asked = {f"p({name})": chances for name, chances in self.probabilities.items()}
+        asked |= _given(low=self.low, high=self.high)
+        for name, own in self.targets.items():
+            usual |= {
+                name: own.labels,
+                f"p({name})": own.confidence if own.positive is None else own.positive,
+            }
+            asked |= {f"p({name}={label})": each for label, each in own.probabilities.items()}
+            asked |= {f"{end}({name})": v for end, v in _given(low=own.low, high=own.high).items()}
+        usual = usual or {"prediction": self.labels, "confidence": self.confidence}
+        usual = {"id": self.dataset.ids, **usual, "error": None, **self.dataset.details}
+        return usual | asked | _given(novelty=self.novelty, nearest=self.nearest)
+
+
+def _given(**columns: np.ndarray | None) -> dict[str, np.ndarray]:
+    return {name: cells for name, cells in columns.items() if cells is not None}
 
 
 def _reading_order(boxes: list[int], corners: np.ndarray) -> list[int]:

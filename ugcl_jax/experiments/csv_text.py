@@ -26,4 +26,6 @@ def to_csv(rows: list[dict[str, Any]], columns: tuple[str, ...], raw: bool = Fal
         csv.writer(content).writerow(cells)
         return content.getvalue().removesuffix("\r\n") + "\n"
 
-    return line(columns) + "".join(line(cell(row[name]) for name in columns) for row in rows)
+    return line(map(cell, columns)) + "".join(
+        line(cell(row[name]) for name in columns) for row in rows
+    )

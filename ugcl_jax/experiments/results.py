@@ -28,6 +28,7 @@ class MethodRuns:
         runs: one for each seed and fold, as in `results.json`.
         gap_to: the label of the method from which `gap` is measured; see `with_gaps`.
         edge_checksum: of the data's edge features, if it reads them.
+        metric: the protocol's.
     """
 
     label: str
@@ -39,6 +40,7 @@ class MethodRuns:
     runs: list[dict[str, Any]]
     gap_to: str | None = None
     edge_checksum: str | None = None
+    metric: str = ""
 
     @property
     def marked_label(self) -> str:
@@ -49,6 +51,11 @@ class MethodRuns:
     def state_bytes(self) -> int:
         """The largest state that a run ended with."""
         return max(run["state_bytes"] for run in self.runs)
+
+    @property
+    def merit(self) -> float:
+        """Its AP as a number that is higher when better."""
+        return metrics.merit(self.metric, self.mean("ap"))
 
     def by_place(self) -> dict[tuple[int, int], dict[str, Any]]:
         """The runs by seed and fold; the fold is 0 without folds."""
@@ -114,7 +121,8 @@ def methods_of(results: dict[str, Any]) -> list[MethodRuns]:
             effective = effective_settings(names[label], results["protocol"]["scenario"], settings)
         facts = (method[key] for key in ("uses_task_identity", "file_checksum", "runs"))
         runs = MethodRuns(label, names[label], settings, effective, *facts)
-        methods.append(replace(runs, edge_checksum=method.get("edge_checksum")))
+        runs = replace(runs, edge_checksum=method.get("edge_checksum"))
+        methods.append(replace(runs, metric=results["protocol"]["metric"]))
     return methods
 
 

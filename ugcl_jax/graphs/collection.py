@@ -258,6 +258,7 @@ class Items:
         labels: (K,) strings, empty where unknown.
         node_keys: in `nodes`, (N,) a hash of each node's id, by which it is known in any file.
             Without them, its number stands for it.
+        ids: (K,) the user's ids, for a learner that is to name its kept items.
     """
 
     scenario: Scenario | Literal["vectors"]
@@ -265,6 +266,7 @@ class Items:
     index: np.ndarray
     labels: np.ndarray
     node_keys: np.ndarray | None = None
+    ids: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.index)
@@ -280,7 +282,12 @@ class Items:
 
     def select(self, chosen: np.ndarray) -> "Items":
         """Some of the items, by mask or position, over the same graphs."""
-        return replace(self, index=self.index[chosen], labels=self.labels[chosen])
+        ids = None if self.ids is None else self.ids[chosen]
+        return replace(self, index=self.index[chosen], labels=self.labels[chosen], ids=ids)
+
+    def item_ids(self) -> np.ndarray:
+        """(K,) `ids`, or empty text."""
+        return np.full(len(self), "", object) if self.ids is None else self.ids
 
     def unlabelled(self) -> "Items":
         """The same items with their labels withheld."""

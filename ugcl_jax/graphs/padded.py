@@ -53,7 +53,8 @@ class Batch(NamedTuple):
         graph: G graphs and N nodes, padding included.
         graph_mask: (G,) true for real graphs.
         items: (K,) the graph or the node that each item is.
-        labels: (K,) class numbers; -1 in spare slots.
+        labels: (K,) class numbers; -1 in spare slots. For numbers and named targets, (K, C) a goal
+            from 0 to 1 for each output; NaN where there is none.
         plan: see `Plan`.
     """
 
@@ -64,9 +65,14 @@ class Batch(NamedTuple):
     plan: Plan | None = None
 
     @property
+    def has_goals(self) -> bool:
+        """Whether `labels` are goals, and not class numbers."""
+        return self.labels.dtype.kind == "f"
+
+    @property
     def item_mask(self) -> jax.Array:
         """(K,) true for real items."""
-        return self.labels >= 0
+        return (self.labels >= 0).any(axis=-1) if self.has_goals else self.labels >= 0
 
     @property
     def node_mask(self) -> jax.Array:

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from ugcl_jax.methods.closed_form.learner import exact_learner
 from ugcl_jax.methods.closed_form.solving import ExactReadout
 from ugcl_jax.methods.contract import Learner
+from ugcl_jax.methods.exact import exact_learner
 from ugcl_jax.methods.recipe import Recipe
 from ugcl_jax.methods.settings import (
     RandomFeatureSettings,
@@ -15,7 +15,7 @@ from ugcl_jax.methods.settings import (
     keys_of,
 )
 from ugcl_jax.methods.targets import target_of
-from ugcl_jax.methods.views.item_learner import item_learner
+from ugcl_jax.methods.views.item_learner import ItemLearner
 from ugcl_jax.methods.views.item_views import GraphViews, NodeInGraphViews
 from ugcl_jax.methods.views.network_learner import NetworkLearner, NetworkViews
 from ugcl_jax.models.encoders.random_features import (
@@ -63,7 +63,7 @@ def _build(
         return exact_learner(settings, encoder, readout or _readout(settings))
     if isinstance(views, NetworkViews):
         return NetworkLearner(settings, views).learner()
-    return item_learner(settings, views)
+    return ItemLearner(settings, views).learner()
 
 
 ANALYTIC = Recipe(

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from ugcl_jax.methods.analytic import ANALYTIC
-from ugcl_jax.methods.closed_form.learner import exact_learner
 from ugcl_jax.methods.closed_form.solving import ExactReadout
 from ugcl_jax.methods.contract import Learner
+from ugcl_jax.methods.exact import exact_learner
 from ugcl_jax.methods.frozen import frozen_encoder
 from ugcl_jax.methods.gradient.readout import perceptron_learner, perceptron_of, readout_batch_size
 from ugcl_jax.methods.gradient.strategies.named import STRATEGIES, StrategyRecipe
@@ -26,7 +26,7 @@ from ugcl_jax.methods.settings import (
     TrainingSettings,
     keys_of,
 )
-from ugcl_jax.methods.targets import require_classes
+from ugcl_jax.methods.targets import refuse_regression
 from ugcl_jax.models.encoders.contract import FrozenEncoder
 from ugcl_jax.models.encoders.reservoir import Reservoir
 
@@ -67,7 +67,7 @@ def exact_over_reservoir(solver: Literal["lda", "ridge"]) -> Recipe:
 
     def parts(settings: Settings) -> dict[str, Any]:
         if solver == "lda":
-            require_classes(settings, "gesn-slda")
+            refuse_regression(settings, "gesn-slda")
         return {"encoder": reservoir_encoder(settings), "readout": ExactReadout(solver)}
 
     return Recipe(exact_learner, RESERVOIR | keys_of(ShrinkageSettings), parts=parts)

@@ -27,7 +27,8 @@ class State:
     Attributes:
         seed: fixes initialisation and sampling.
         tasks: how many have been learnt.
-        classes: label names, in the order of the model's outputs.
+        classes: label names, in the order of the model's outputs; for named targets, names such as
+            `{"toxic": "1"}` and, for a number, `{"logP": null}`.
         model: a float32 pytree, all that `predict` needs; None before the first task.
         memory: stored examples, if the method keeps any.
         extras: what else the method keeps on the host, such as float64 moments.
@@ -55,6 +56,8 @@ class Learner(NamedTuple):
         stores_examples: whether the state holds input graphs.
         for_task: only for a method that must be told an item's task. `for_task(state, j)` gives
             the state that scores the items of task j, counted from 0.
+        novelty: only for a method that keeps vectors of items. `novelty(state, items)` gives (K,)
+            the share of taught items that look more ordinary, and the id of the nearest kept one.
     """
 
     init: Callable[[int], State]
@@ -63,6 +66,7 @@ class Learner(NamedTuple):
     score: Callable[[State, Items], np.ndarray]
     stores_examples: bool = False
     for_task: Callable[[State, int], State] | None = None
+    novelty: Callable[[State, Items], tuple[np.ndarray, np.ndarray]] | None = None
 
     @property
     def uses_task_identity(self) -> bool:

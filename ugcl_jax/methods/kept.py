@@ -2,12 +2,11 @@
 
 from ugcl_jax.methods.contract import State
 
-_PLACES = {"vectors": ("examples", "sample"), "labels": ("taught",)}
-
 
 def kept_counts(state: State) -> dict[str, int]:
     """How many items' `vectors` (or fingerprints) a built-in exact learner keeps, or `labels`."""
+    vectors = state.extras.get("pool") or state.extras.get("sample") or {"hashes": ()}
     return {
-        kind: sum(len(state.extras[key]["hashes"]) for key in keys if key in state.extras)
-        for kind, keys in _PLACES.items()
+        "vectors": len(vectors["hashes"]),
+        "labels": len(state.extras.get("roll", {}).get("keys", ())),
     }

@@ -15,8 +15,9 @@ from ugcl_jax.graphs.units import UNITS
 from ugcl_jax.methods.contract import Info, Learner, State, check_scenario
 from ugcl_jax.methods.gradient.strategy import Strategy
 from ugcl_jax.methods.gradient.trained import trained
+from ugcl_jax.methods.labelling import Labelling, labelling_of
 from ugcl_jax.methods.settings import Settings
-from ugcl_jax.methods.targets import CLASSES, require_classes
+from ugcl_jax.methods.targets import CLASSES, refuse_regression
 from ugcl_jax.models.params import Params
 
 
@@ -25,11 +26,16 @@ def independent(settings: Settings, network: Any, optimizer: Any) -> Learner:
 
     Asked without a task, each class gets its best log-probability among the networks.
     """
-    single = trained(settings, Strategy(), network, optimizer)
+    refuse_regression(settings, "independent")
+    single, labelling = trained(settings, Strategy(), network, optimizer), labelling_of(settings)
+
+    def comparable(logits: Any, normalise: Any) -> Any:
+        """The outputs of named targets do not compete."""
+        return logits if settings.multi_target else normalise(logits, axis=1)
 
     def learn(state: State, task: Items) -> tuple[State, Info]:
         own, info = single.learn(State(state.seed, state.tasks), task)
-        classes = CLASSES.grown(state.classes, task.labels)
+        classes = labelling.grown(state.classes, task.labels)
         columns = CLASSES.encode(np.array(own.classes, object), classes).astype(np.float32)
         earlier = state.model["networks"] if state.model else []
         model = {"networks": [*earlier, {"model": own.model, "columns": columns}]}
@@ -44,7 +50,7 @@ def independent(settings: Settings, network: Any, optimizer: Any) -> Learner:
     def predict(model: Params, graph: GraphsTuple) -> jax.Array:
         columns = [network["columns"] for network in model["networks"]]
         parts = [
-            jax.nn.log_softmax(single.predict(network["model"], graph))[:, : len(own)]
+            comparable(single.predict(network["model"], graph), jax.nn.log_softmax)[:, : len(own)]
             for network, own in zip(model["networks"], columns, strict=True)
         ]
         logits, places = jnp.hstack(parts), jnp.concatenate(columns).astype(jnp.int32)
@@ -55,7 +61,7 @@ def independent(settings: Settings, network: Any, optimizer: Any) -> Learner:
         for number, network in enumerate(state.model["networks"]):
             own = replace(for_task(state, number), model=network["model"])
             columns = network["columns"].astype(int)
-            scores = log_softmax(single.score(own, items), axis=1)
+            scores = comparable(single.score(own, items), log_softmax)
             best[:, columns] = np.maximum(best[:, columns], scores)
         return best
 
@@ -63,18 +69,19 @@ def independent(settings: Settings, network: Any, optimizer: Any) -> Learner:
 
 
 def majority(settings: Settings) -> Learner:
-    """Answers every item with the class that has had the most training items so far."""
-    require_classes(settings, "majority")
+    """Answers every item with the class that has had the most training items so far.
+
+    For a number it answers the mean. A named target's scores assume equal priors, and so are 0.
+    """
+    labelling = labelling_of(settings)
+    tally = _means if settings.regression or settings.multi_target else _shares
 
     def learn(state: State, task: Items) -> tuple[State, Info]:
         check_scenario(settings.scenario, task)
-        classes = CLASSES.grown(state.classes, task.labels)
-        counts = Counter(state.extras.get("counts", {})) + Counter(task.labels.tolist())
-        shares = np.array([counts[name] for name in classes]) / counts.total()
-        model = {"logits": np.log(shares).astype(np.float32)}
-        return State(
-            state.seed, state.tasks + 1, classes, model, None, {"counts": dict(counts)}
-        ), {}
+        classes = labelling.grown(state.classes, task.labels)
+        logits, extras = tally(labelling, replace(state, classes=classes), task.labels)
+        model = {"logits": logits.astype(np.float32)}
+        return State(state.seed, state.tasks + 1, classes, model, None, extras), {}
 
     def predict(model: Params, graph: GraphsTuple) -> jax.Array:
         # A graph without node features still has a number of graphs.
@@ -85,3 +92,22 @@ def majority(settings: Settings) -> Learner:
         return np.tile(state.model["logits"], (len(items), 1))
 
     return Learner(State, learn, predict, score)
+
+
+def _shares(labelling: Labelling, state: State, labels: np.ndarray) -> tuple[np.ndarray, Info]:
+    counts = Counter(state.extras.get("counts", {})) + Counter(labels.tolist())
+    shares = np.array([counts[name] for name in state.classes]) / counts.total()
+    return np.log(shares), {"counts": dict(counts)}
+
+
+def _means(labelling: Labelling, state: State, labels: np.ndarray) -> tuple[np.ndarray, Info]:
+    goals, earlier = (
+        labelling.goals(labels, state.classes),
+        state.extras.get("sums", np.zeros((0, 2))),
+    )
+    sums = np.c_[np.nansum(goals, axis=0), np.isfinite(goals).sum(axis=0)]
+    sums[: len(earlier)] += earlier
+    means = sums[:, 0] / sums[:, 1]
+    for target, _, columns in labelling.outputs(state.classes).values():
+        means[columns] *= target.is_numeric
+    return means, {"sums": sums}

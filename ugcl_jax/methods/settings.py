@@ -63,6 +63,7 @@ class Part(BaseModel):
 class ProblemSettings(Part):
     scenario: Scenario = "graphs"
     regression: bool = False
+    multi_target: bool = False
     devices: PositiveInt | None = None
 
 

@@ -83,6 +83,10 @@ class ClassTarget(Target):
         names = set(labels.tolist())
         if not names or "" in names:
             raise InputError("a task needs at least one item, and a label on each")
+        if all(name.startswith('{"') and name.endswith("}") for name in names):
+            raise InputError(
+                "these are labels of named targets; build the learner with multi_target"
+            )
         return classes + tuple(sorted(names.difference(classes)))
 
     def encode(self, labels: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:
@@ -170,7 +174,7 @@ def target_of(settings: ProblemSettings) -> Target:
     return NUMBER if settings.regression else CLASSES
 
 
-def require_classes(settings: ProblemSettings, method: str) -> None:
-    """Refuse any other target for `method`."""
-    if target_of(settings) is not CLASSES:
+def refuse_regression(settings: ProblemSettings, method: str) -> None:
+    """For a `method` that has no meaning for a numeric label."""
+    if settings.regression:
         raise InputError(f"{method} learns classes only; for regression use analytic or gesn-ridge")

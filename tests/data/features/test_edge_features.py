@@ -12,7 +12,8 @@ from ugcl_jax.data.formats.convert import from_arrays, from_graphs_tuples, from_
 from ugcl_jax.data.formats.molecules import from_smiles
 from ugcl_jax.data.load import load
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.data.streams.stream import StreamOptions, make_stream
+from ugcl_jax.data.streams.making import make_stream
+from ugcl_jax.data.streams.stream import StreamOptions
 from ugcl_jax.data.summary import summarise
 from ugcl_jax.errors import InputError, UgclWarning
 from ugcl_jax.graphs.batching import to_graphs_tuple

@@ -11,7 +11,7 @@ from scipy import sparse
 import ugcl_jax as ugcl
 from ugcl_jax.data.features.free_text import HASHING, hashed_text
 from ugcl_jax.data.tables.bookkeeping import is_identifier, is_time
-from ugcl_jax.data.tables.columns import numeric_column_names
+from ugcl_jax.data.tables.columns import numeric_columns
 from ugcl_jax.data.tables.table import Table
 from ugcl_jax.errors import InputError, UgclWarning
 
@@ -112,8 +112,9 @@ def test_numeric_columns_are_named_by_feature(read):
         "nodes": "id,city,age,bio,size\na,Oslo,3,hi,1\nb,Rome,4,ho,2\n",
         "edges": "source,target\n",
     }
-    assert numeric_column_names(read(tables, text="bio").featuriser) == {2: "age", 3: "size"}
-    assert numeric_column_names(ugcl.from_smiles(["C"]).featuriser) == {}
+    columns = numeric_columns(read(tables, text="bio").featuriser)
+    assert {at: entry["name"] for at, entry in columns.items()} == {2: "age", 3: "size"}
+    assert numeric_columns(ugcl.from_smiles(["C"]).featuriser) == {}
 
 
 def test_varied_text_points_to_both_flags(read):

@@ -133,7 +133,7 @@ def test_keep_bounds_the_memory_and_later_items_still_count(scenario, keep):
         states.append(learner.learn(states[-1] if states else learner.init(0), items)[0])
     assert state_bytes(states[0]) == state_bytes(states[1])
     assert keep * 0.8 <= kept_counts(states[1])["vectors"] <= keep
-    assert states[1].extras["counts"].sum() == 2 * len(items)
+    assert states[1].extras["targets"][""]["counts"].sum() == 2 * len(items)
     unseen = easy_dataset(scenario, seed=2).items()
     assert np.mean(answers(learner, states[1], unseen) == unseen.labels) > 0.95
 

@@ -71,6 +71,7 @@ def test_nothing_goes_stale_as_edges_arrive():
     np.testing.assert_allclose(LEARNER.score(grown, items), LEARNER.score(whole, items), atol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:.*another network")
 def test_labels_are_not_carried_into_another_network_with_the_same_ids():
     state, _ = taught(known(network(signal=3)))
     other = network(signal=3, seed=1)
@@ -79,6 +80,38 @@ def test_labels_are_not_carried_into_another_network_with_the_same_ids():
     assert accuracy(state, other) > 0.93
     logits = jax.jit(LEARNER.predict)(state.model, ugcl.to_graphs_tuple(other.graphs))
     np.testing.assert_allclose(logits[:COUNT], LEARNER.score(state, other), atol=0.02)
+
+
+def test_features_of_few_values_do_not_pass_another_network_off_as_the_taught_one():
+    def coarse(seed, moved):
+        items, kinds = network(seed=seed), np.arange(COUNT) % 4
+        noise = np.random.default_rng(seed).integers(4, size=COUNT)
+        values = np.where(np.random.default_rng(seed + 9).random(COUNT) < 0.7, kinds, noise)
+        graphs = replace(items.graphs, features=np.eye(4, dtype=np.float32)[values])
+        return replace(items, graphs=graphs.subgraph(moved), labels=items.labels[moved])
+
+    state, _ = taught(known(coarse(0, np.arange(COUNT))))
+    other = coarse(1, np.random.default_rng(0).permutation(COUNT))
+    with pytest.warns(ugcl.UgclWarning, match="another network"):
+        assert accuracy(state, other) > 0.93
+
+
+def test_taught_labels_outlast_a_change_of_features():
+    items = network(signal=0)
+    later = replace(items, graphs=replace(items.graphs, features=items.graphs.features + 1))
+    state, _ = taught(known(items))
+    assert accuracy(state, later) > 0.93
+    state, _ = LEARNER.learn(state, later.select(np.arange(TAUGHT, TAUGHT + 12)))
+    assert accuracy(state, later) > 0.93
+
+
+def test_a_slip_among_sparse_features_is_bounded():
+    items, rng = network(linked=0), np.random.default_rng(0)
+    years = np.arcsinh((1990 + 10 * (np.arange(COUNT) % 4) + rng.normal(size=COUNT)) / 2000)
+    years[3] = 3
+    words = sparse.csr_array(np.c_[years, rng.random((COUNT, 99)) < 0.05], dtype=np.float32)
+    items = replace(items, graphs=replace(items.graphs, features=words))
+    assert accuracy(taught(known(items))[0], items) > 0.93
 
 
 def test_taught_nodes_are_found_without_ids_after_renumbering():
@@ -94,7 +127,7 @@ def test_with_nothing_kept_no_label_is_spread():
     state, _ = taught(known(network(signal=0)), learner=learner)
     assert accuracy(state, network(signal=0), learner) < 0.7
     assert kept_counts(state) == {"vectors": 0, "labels": 0}
-    assert kept_counts(taught(known(network()))[0]) == {"vectors": 0, "labels": TAUGHT}
+    assert kept_counts(taught(known(network()))[0]) == {"vectors": TAUGHT, "labels": TAUGHT}
 
 
 @pytest.mark.parametrize("fault", ["cell", "zero column", "two nodes"])

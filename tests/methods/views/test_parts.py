@@ -50,7 +50,7 @@ def test_naive_bayes_leaves_each_item_out_exactly():
     def solved(chosen):
         sums = readout.updated({}, rows[chosen], codes[chosen], CLASSES, 3)
         usable = np.ones(chosen.sum(), bool)
-        evidence = Evidence(CLASSES, sums, rows[chosen], examples(codes[chosen]), usable, 3)
+        evidence = Evidence(CLASSES, sums, {}, rows[chosen], examples(codes[chosen]), usable, 3)
         return readout.solutions(evidence).final(0.5)
 
     again = [readout.apply(solved(np.arange(9) != at)[0], rows[at], None) for at in range(9)]
@@ -72,7 +72,7 @@ def test_the_mix_is_the_least_loss_without_a_negative_weight():
 
 def test_a_small_class_leaves_its_room_to_the_others():
     groups = RNG.permutation(np.repeat([0, 1, 2], [2, 50, 50]))
-    assert np.bincount(groups[evenly(groups, 22)[0]]).tolist() == [2, 10, 10]
+    assert np.bincount(groups[evenly(groups, 22)]).tolist() == [2, 10, 10]
 
 
 def test_a_fingerprint_ignores_numbering_and_tells_one_ring_from_two():

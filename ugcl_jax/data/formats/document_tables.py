@@ -13,6 +13,7 @@ from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.tables.choosing import lone_table, needed
 from ugcl_jax.data.tables.headers import folded, has_roles, matches
+from ugcl_jax.data.tables.label_columns import chosen_labels
 from ugcl_jax.data.tables.numerals import numbers
 from ugcl_jax.data.tables.table import Table
 from ugcl_jax.errors import listing, notify, quoted
@@ -44,7 +45,9 @@ def table_documents(
         documents = np.full(len(table), Path(table.name).stem, object)
     else:
         documents = table.filled_names(table.require("document"))
-    label = table.label_column(options.label)
+    roles = needed(table, "document", "text", "page", "box", *_box_roles(table))
+    columns = chosen_labels(table, options, roles)
+    label = columns.label
     split, task = table.split(label, together=documents), table.task(label)
     labels = written = table.labels(label)[rows]
     if label is not None:
@@ -63,7 +66,8 @@ def table_documents(
         featuriser=featuriser,
     )
     presumed = rows[(written == "") & (labels != "")] + 1
-    return replace(dataset, presumed=np.isin(dataset.rows, presumed))
+    fields = columns.fields(table, dataset.rows - 1)
+    return replace(dataset, presumed=np.isin(dataset.rows, presumed), **fields)
 
 
 def _box_roles(table: Table) -> tuple[str, ...]:

@@ -10,7 +10,12 @@ from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.features.featureless import with_fallback
 from ugcl_jax.data.formats.edge_columns import edge_features, plan_edges
 from ugcl_jax.data.formats.node_columns import label_columns, plan_nodes
-from ugcl_jax.data.formats.table_featurisers import Links, check_options, spare_columns
+from ugcl_jax.data.formats.table_featurisers import (
+    Links,
+    check_options,
+    refuse_features_as_targets,
+    spare_columns,
+)
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.scenarios import item_rules
@@ -18,6 +23,7 @@ from ugcl_jax.data.streams.splits import held_out
 from ugcl_jax.data.tables.choosing import label_role, needed, without_ignored
 from ugcl_jax.data.tables.columns import dense_width, describe_plan, make_features
 from ugcl_jax.data.tables.headers import folded, has_roles
+from ugcl_jax.data.tables.label_columns import chosen_labels
 from ugcl_jax.data.tables.numerals import numbers
 from ugcl_jax.data.tables.table import Table
 from ugcl_jax.errors import InputError, notify, quoted
@@ -124,7 +130,8 @@ def tables_dataset(
     further = edges.without({edges.find(role) for role in ("source", "target", "graph")})
 
     items = form.items(name, nodes, tables.get("graphs"))
-    label = items.table.label_column(options.label)
+    columns = chosen_labels(items.table, options, needed(items.table, "node", "graph"))
+    label, targets = columns.label, columns.targets if items.table is table else ()
     for role in ("split", "task") if "graphs" in tables else ():
         if has_roles(table.headers, role) and not has_roles(items.table.headers, role):
             notify(
@@ -134,12 +141,14 @@ def tables_dataset(
     identifiers: list[int] = []
     if featuriser is None:
         hidden = held_out(split, len(items.table))[items.node_rows]
-        labels = label_columns(table, label) if items.table is table else []
+        labels = label_columns(table, label, targets) if items.table is table else []
         planned, identifiers = plan_nodes(table, scenario, labels, hidden, options)
         on_edges = plan_edges(further, hidden[ends].all(axis=0), options)
         optional = {"edge_columns": on_edges, "unweighted": unweighted}
         featuriser = {"kind": form.kind, **planned, "directed": options.directed}
         featuriser |= {key: value for key, value in optional.items() if value}
+    else:
+        refuse_features_as_targets([table.headers[at] for at in targets], featuriser)
     check_limit("bytes", 4 * len(table) * dense_width(featuriser["columns"]), table.name, options)
     features = make_features(table, featuriser["columns"])[nodes.order]
     weights = None if featuriser.get("unweighted") else _weights(edges)
@@ -169,6 +178,7 @@ def tables_dataset(
         keys=rules.keys(items.ids),
         details=dict(items.details),
         adapter=spare_columns(table, identifiers, nodes.order, further, links, options),
+        **columns.fields(items.table, items.rows),
     )
 
 

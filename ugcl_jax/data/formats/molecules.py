@@ -16,11 +16,12 @@ from ugcl_jax.data.features.featureless import with_fallback
 from ugcl_jax.data.formats.smiles import Parsed, is_smiles_row, parse_mol_blocks, parse_smiles
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.data.tables.cells import decode, tidy
+from ugcl_jax.data.tables.cells import decode
 from ugcl_jax.data.tables.choosing import lone_table
 from ugcl_jax.data.tables.finding import TableLayout, parse_table
 from ugcl_jax.data.tables.headers import has_roles, matches
-from ugcl_jax.data.tables.table import Table, text_array
+from ugcl_jax.data.tables.label_columns import LabelColumns, chosen_labels
+from ugcl_jax.data.tables.table import Table, as_cell, text_array
 from ugcl_jax.errors import InputError, notify
 from ugcl_jax.graphs.collection import GraphSet
 
@@ -35,7 +36,11 @@ def smi_molecules(
     """A line is a SMILES and a name, which may hold spaces, unless a header names the columns."""
     lines = enumerate(decode(name, content).split("\n"), 1)
     rows = {at: line for at, line in lines if line.strip()}
-    if options.label or any(_LAYOUT.is_header(line.split()) for line in list(rows.values())[:1]):
+    if (
+        options.label
+        or options.target
+        or any(_LAYOUT.is_header(line.split()) for line in list(rows.values())[:1])
+    ):
         return table_molecules(parse_table(name, content, options, _LAYOUT), options, featuriser)
     cells = {at: [*row.split(maxsplit=1), ""] for at, row in rows.items() if row[0] != "#"}
     columns = [[row[at].strip() for row in cells.values()] for at in (0, 1)]
@@ -57,7 +62,7 @@ def sdf_molecules(
     if not matches(table.headers, "molecule"):
         titles = [record.partition("\n")[0].strip() for record in records]
         table = Table(name, [*table.headers, "id"], [*table.columns, titles])
-    label = table.label_column(options.label)
+    label = chosen_labels(table, options, _roles(table, matches(table.headers, "smiles")))
     parsed = parse_mol_blocks(records)
     return _reported(table, _dataset(table, label, parsed, options, featuriser), options)
 
@@ -78,7 +83,7 @@ def from_smiles(
         if isinstance(values, str):
             raise InputError(f"{name}: {header} is one string; give a list with one per molecule")
         if values is not None:
-            columns[header] = [_as_cell(value) for value in values]
+            columns[header] = [as_cell(value) for value in values]
     if len({len(cells) for cells in columns.values()}) > 1:
         counts = ", ".join(f"{len(cells)} for {header}" for header, cells in columns.items())
         raise InputError(f"{name}: the numbers of values differ ({counts}); give one per molecule")
@@ -94,7 +99,9 @@ def nci_demo(featuriser: Mapping[str, Any] | None = None) -> Dataset:
     """
     lines = (Path(RDConfig.RDDataDir) / "NCI" / "first_5K.smi").read_text().splitlines()
     table = Table("NCI molecules", ["smiles", "id"], list(zip(*map(str.split, lines), strict=True)))
-    dataset = _dataset(table, None, parse_smiles(table.columns[0]), ReadOptions(), None)
+    dataset = _dataset(
+        table, LabelColumns(None), parse_smiles(table.columns[0]), ReadOptions(), None
+    )
     flags = dataset.graphs.features[:, AROMATIC_COLUMN]
     counts = np.add.reduceat(flags, dataset.graphs.offsets[:-1]).astype(int)
     check_kind(featuriser, KIND, table.name)
@@ -111,24 +118,24 @@ def table_molecules(
     roles = {"smiles": matches(table.headers, "smiles") or [0]}
     table = lone_table(table, roles, options, featuriser)
     smiles = table.find("smiles") or 0
-    label = table.label_column(options.label)
+    label = chosen_labels(table, options, _roles(table, [smiles]))
     others = [at for at, header in enumerate(table.headers) if header and at != smiles]
-    if label is None and len(others) == 1:
+    if label == LabelColumns(None) and len(others) == 1 and not options.earlier.targets:
         header = [table.headers[others[0]]]
         if not any(matches(header, role) for role in ("smiles", "molecule", "split", "task")):
-            label = others[0]
+            label = LabelColumns(others[0])
     parsed = parse_smiles(table.columns[smiles])
     return _reported(table, _dataset(table, label, parsed, options, featuriser), options)
 
 
-def _as_cell(value: object) -> str:
-    absent = value is None or (isinstance(value, float | np.floating) and np.isnan(value))
-    return "" if absent else tidy(str(value)).strip()
+def _roles(table: Table, structure: list[int]) -> dict[str, list[int]]:
+    smiles = [*structure, *matches(table.headers, "smiles")]
+    return {"smiles": smiles, "id": matches(table.headers, "molecule")}
 
 
 def _dataset(
     table: Table,
-    label: int | None,
+    columns: LabelColumns,
     parsed: Parsed,
     options: ReadOptions,
     featuriser: Mapping[str, Any] | None,
@@ -136,7 +143,7 @@ def _dataset(
     if len(table) == 0:
         raise InputError(f"{table.name} holds no molecules; add a row for each")
     check_limit("nodes", parsed.graphs.node_count, table.name, options)
-    rows = np.fromiter(parsed.canonical, np.int64)
+    rows, label = np.fromiter(parsed.canonical, np.int64), columns.label
     ids = table.ids(next((c for c in matches(table.headers, "molecule") if c != label), None))
     keys = text_array(parsed.canonical.values())
     split, task = table.split(label), table.task(label)
@@ -154,6 +161,7 @@ def _dataset(
         groups=np.unique(keys, return_inverse=True)[1],
         keys=keys,
         unreadable=tuple(Unreadable(row + 1, ids[row], why) for row, why in parsed.faults.items()),
+        **columns.fields(table, rows),
     )
     if featuriser is not None:
         return _with_features(dataset, featuriser["features"], featuriser["aromatic_flag"])

@@ -1,6 +1,6 @@
 """Which columns of a nodes table become features."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,16 +19,16 @@ from ugcl_jax.graphs.collection import Scenario
 _IF_VARIED = "use a column as free text with --text COLUMN, or drop it with --ignore COLUMN"
 
 
-def label_columns(nodes: Table, label: int | None) -> list[int]:
+def label_columns(nodes: Table, label: int | None, targets: Sequence[int]) -> list[int]:
     """The columns of a table of labelled nodes that must not become features."""
     label_like = matches(nodes.headers, "label")
     # A second label column is often the first one spelt out, and would give the answer away.
-    if others := [nodes.headers[at] for at in label_like if at != label]:
+    if others := [nodes.headers[at] for at in label_like if at not in (label, *targets)]:
         notify(
             f"{nodes.name}: {listing(others)} not used as features, since the header is a "
             "label's; rename a column to use it"
         )
-    return label_like if label is None else [label, *label_like]
+    return [*targets, *label_like] if label is None else [label, *label_like]
 
 
 def plan_nodes(
@@ -42,7 +42,8 @@ def plan_nodes(
     if empty := [nodes.headers[at] for at in text if not any(nodes.columns[at])]:
         notify(f"{nodes.name}: --text names {listing(empty)}, where no row has any text")
     columns = [] if options.features in KINDS else headed_columns(nodes, {*taken, *text})
-    identifiers = [at for at in columns if is_identifier(nodes, at)]
+    suspects = [] if options.earlier.uses_identifiers else columns
+    identifiers = [at for at in suspects if is_identifier(nodes, at)]
     if identifiers:
         notify(
             f"{nodes.name}: {listing(nodes.headers[at] for at in identifiers)} not used as "

@@ -58,6 +58,13 @@ def check_options(
                 raise _at_odds("ignore", name, "uses that column as a feature")
 
 
+def refuse_features_as_targets(targets: list[str], featuriser: Mapping[str, Any]) -> None:
+    """A target that the model also reads as a feature would give itself away."""
+    used = {folded(entry["name"]) for entry in featuriser["columns"]}
+    for name in (name for name in targets if folded(name) in used):
+        raise _at_odds("target", name, "uses that column as a feature")
+
+
 def _at_odds(flag: str, name: str, fact: str) -> InputError:
     return InputError(
         f"--{flag} {quoted(name)}: the model {fact}, and its first lesson fixed its features; "

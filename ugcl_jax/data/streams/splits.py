@@ -34,6 +34,27 @@ def random_split(
     return parts[units]
 
 
+def group_split(
+    dataset: Dataset, used: np.ndarray, shares: tuple[float, float], seed: int
+) -> np.ndarray:
+    """Like `random_split`, for `dataset.groups` of very different sizes, such as scaffolds.
+
+    In random order, a group tests if it still fits into that share of the items, or else
+    validates if it fits there, or else trains.
+    """
+    assert dataset.groups is not None
+    _, units, sizes = np.unique(dataset.groups[used], return_inverse=True, return_counts=True)
+    room = dict(
+        zip((TEST, VALID), (round(share * used.sum()) for share in shares[::-1]), strict=True)
+    )
+    of_groups, parts = np.full(len(sizes), TRAIN, object), np.full(len(dataset), "", object)
+    for group in np.random.default_rng(seed).permutation(len(sizes)):
+        if part := next((part for part in room if sizes[group] <= room[part]), None):
+            of_groups[group], room[part] = part, room[part] - sizes[group]
+    parts[used] = of_groups[units]
+    return parts
+
+
 def fold_split(dataset: Dataset, used: np.ndarray, folds: int, fold: int, seed: int) -> np.ndarray:
     """Like `random_split`, but `fold` of so many `folds` tests and the next one validates.
 

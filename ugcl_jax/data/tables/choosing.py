@@ -16,12 +16,12 @@ _TEXT_TAKES = "--text takes a column of a graph's nodes table"
 
 def refuse_column_options(name: str, options: ReadOptions) -> None:
     """For data that has no named columns."""
-    if options.text or options.ignore:
-        flag, columns = ("text", options.text) if options.text else ("ignore", options.ignore)
-        raise InputError(
-            f"--{flag} {quoted(columns[0])}: {name} is not read as a table with named columns; "
-            f"leave out --{flag}"
-        )
+    for flag in ("target", "text", "ignore"):
+        for column in getattr(options, flag):
+            raise InputError(
+                f"--{flag} {quoted(column)}: {name} is not read as a table with named columns; "
+                f"leave out --{flag}"
+            )
 
 
 def needed(table: Table, *roles: str) -> dict[str, list[int]]:
@@ -30,8 +30,10 @@ def needed(table: Table, *roles: str) -> dict[str, list[int]]:
 
 
 def label_role(table: Table, options: ReadOptions) -> dict[str, list[int]]:
+    if options.target:
+        return {"target": [at for name in options.target for at in named(table.headers, name)]}
     if options.label is None:
-        return needed(table, "label")
+        return {} if options.earlier.targets else needed(table, "label")
     return {"label": named(table.headers, options.label)}
 
 

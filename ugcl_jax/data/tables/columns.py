@@ -108,11 +108,13 @@ def dense_width(plan: ColumnPlan) -> int:
     return sum(_width(entry) for entry in plan if "text" not in entry)
 
 
-def numeric_column_names(featuriser: Mapping[str, Any], key: str = "columns") -> dict[int, str]:
-    """By feature of the plan at `key`, the header of its numeric column; empty for other data."""
+def numeric_columns(
+    featuriser: Mapping[str, Any], key: str = "columns"
+) -> dict[int, Mapping[str, Any]]:
+    """By feature of the plan at `key`, the entry of its numeric column; empty for other data."""
     plan = featuriser.get(key, ())
     starts = accumulate(map(_width, plan), initial=0)
-    return {at: entry["name"] for at, entry in zip(starts, plan, strict=False) if "fill" in entry}
+    return {at: entry for at, entry in zip(starts, plan, strict=False) if "fill" in entry}
 
 
 def describe_plan(plan: ColumnPlan) -> str:

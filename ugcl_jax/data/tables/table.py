@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ugcl_jax.data.tables.cells import tidy
 from ugcl_jax.data.tables.headers import SPELLINGS, SPLIT_SPELLINGS, bare, folded, matches, named
 from ugcl_jax.errors import InputError, listing, notify, quoted
 from ugcl_jax.graphs.collection import among
@@ -20,6 +21,12 @@ _DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+(,[0-9]+)?([eE][-+]?[0-9]+)?")
 
 def text_array(values: Iterable[object]) -> np.ndarray:
     return np.array([str(value) for value in values], object)
+
+
+def as_cell(value: object) -> str:
+    """A Python value as the text of a cell. None, NaN and pandas' NA are empty."""
+    is_nan = isinstance(value, float | np.floating) and np.isnan(value)
+    return "" if value is None or is_nan or str(value) == "<NA>" else tidy(str(value)).strip()
 
 
 def as_name(cell: str) -> str:

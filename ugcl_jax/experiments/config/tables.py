@@ -54,10 +54,11 @@ class Config(BaseModel):
     search: Any = None
     changed: frozenset[str] = frozenset()
 
-    def settings(self, method: Method, scenario: Scenario) -> Settings:
-        """The resolved settings of one of the methods."""
+    def settings(self, method: Method, scenario: Scenario, **problem: bool) -> Settings:
+        """The resolved settings of one of the methods, for a `Stream.problem`."""
         kind = method.recipe.settings_type
         values = among_keys(self.learner, kind) | method.settings | {"scenario": scenario}
+        values |= problem
         return method.recipe.resolved(validated(kind, values))
 
     def as_table(self, scenario: Scenario) -> dict[str, Any]:
@@ -68,7 +69,7 @@ class Config(BaseModel):
             name: table.model_dump(mode="json", exclude_none=True, exclude=set(NOT_IN_CONFIGS))
             for name, table in tables.items()
         }
-        # Unused, `text` and `ignore` are left out, as in the configs that earlier runs resume by.
+        # Unused, lists of columns are left out, as in the configs that earlier runs resume by.
         spelt["data"] = {key: value for key, value in spelt["data"].items() if value != []}
 
         def entry(method: Method) -> dict[str, Any]:
@@ -113,7 +114,8 @@ TABLES: dict[str, type[BaseModel]] = {
 }
 NOT_IN_CONFIGS = {
     "scenario": "the data decides the scenario",
-    "regression": "it belongs to ugcl learn --regression",
+    "regression": 'give --regression, or in a config set metric = "rmse" under [stream]',
+    "multi_target": "give --target, or in a config set target under [data]",
 }
 
 

@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ugcl_jax.experiments.results import MethodRuns
 from ugcl_jax.experiments.wording import harmless
+from ugcl_jax.metrics import ERRORS
 
 COLOURS = (
     *("#2f7ed8", "#e8710a", "#1e9e5a", "#d93a4a", "#9463d6"),
@@ -30,6 +31,33 @@ class Curve(NamedTuple):
     band: str
 
 
+class Scale(NamedTuple):
+    """An axis from 0 to `top`. Better scores are brighter, so for an error the lower ones."""
+
+    top: float
+    is_error: bool
+
+    def share(self, scores: Any) -> Any:
+        """How far up the axis, from 0 to 1."""
+        return np.clip(np.asarray(scores, float) / self.top, 0, 1)
+
+    def brightness(self, scores: Any) -> Any:
+        """From 0 to 1."""
+        return 1 - self.share(scores) if self.is_error else self.share(scores)
+
+    def cell(self, score: float) -> str:
+        """A score, short enough for a matrix."""
+        return f"{score:.3g}" if self.is_error else f"{score:.0f}"
+
+
+def scale_of(methods: list[MethodRuns]) -> Scale:
+    """To 100 per cent, or to a round number above the largest error."""
+    if methods[0].metric not in ERRORS:
+        return Scale(100, False)
+    largest = max(np.nan_to_num(method.matrix()).max() for method in methods) or 1
+    return Scale(MaxNLocator(2, steps=[1, 2, 5, 10]).tick_values(0, 1.05 * largest)[-1], True)
+
+
 def line_style(number: int) -> tuple[str, tuple[int, ...]]:
     """A colour, and the lengths of dashes and gaps in line widths; 36 lines all differ."""
     return COLOURS[number % len(COLOURS)], DASHES[number // len(COLOURS) % len(DASHES)]
@@ -37,7 +65,7 @@ def line_style(number: int) -> tuple[str, tuple[int, ...]]:
 
 def curves(methods: list[MethodRuns], width: float, height: float) -> list[Curve]:
     """AP after each task, with one deviation to either side."""
-    return [_curve(method, width, height) for method in methods]
+    return [_curve(method, scale_of(methods), width, height) for method in methods]
 
 
 def task_places(tasks: int, width: float) -> np.ndarray:
@@ -62,17 +90,22 @@ def label_places(curves: list[Curve], height: float) -> list[float]:
     return places[np.argsort(order)].round(1).tolist()
 
 
-def heat_image(scores: Any) -> str:
-    """A data URI of a PNG with a pixel for each score, and a clear one for each NaN."""
+def heat_image(brightness: Any) -> str:
+    """A data URI of a PNG with a pixel for each value, and a clear one for each NaN."""
     content = io.BytesIO()
-    pixels = SCORE_COLOURS(np.asarray(scores, float) / 100, bytes=True)
+    pixels = SCORE_COLOURS(np.asarray(brightness, float), bytes=True)
     imsave(content, pixels, format="png")
     return "data:image/png;base64," + base64.b64encode(content.getvalue()).decode()
 
 
-def ink(score: float) -> str:
+def legend(scale: Scale) -> str:
+    """The `heat_image` of a whole axis."""
+    return heat_image(scale.brightness([np.linspace(0, scale.top, 101)]))
+
+
+def ink(brightness: float) -> str:
     """The colour of text on a score's colour."""
-    return "black" if score > 55 else "white"
+    return "black" if brightness > 0.55 else "white"
 
 
 def shortened(label: str) -> str:
@@ -81,13 +114,13 @@ def shortened(label: str) -> str:
     return label if len(label) <= 38 else f"{label[:15]}…{label[-22:]}"
 
 
-def _curve(method: MethodRuns, width: float, height: float) -> Curve:
+def _curve(method: MethodRuns, scale: Scale, width: float, height: float) -> Curve:
     means, spread = method.curve()
     defined = ~np.isnan(means)
     xs = task_places(len(means), width)[defined]
 
     def points(scores: np.ndarray) -> list[tuple[float, float]]:
-        ys = height * (1 - scores[defined].clip(0, 100) / 100)
+        ys = height * (1 - scale.share(scores[defined]))
         return list(zip(xs.round(1).tolist(), ys.round(1).tolist(), strict=True))
 
     dots, band = points(means), points(means + spread) + points(means - spread)[::-1]

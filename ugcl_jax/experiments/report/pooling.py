@@ -38,11 +38,10 @@ class Comparison:
 
     def rank(self, method: MethodRuns) -> int | None:
         """Its place by AP, from 1. Equal scores share a place, and task identity gets none."""
-        ap = method.mean("ap")
-        if ap is None or method.uses_task_identity:
+        if method.mean("ap") is None or method.uses_task_identity:
             return None
-        scores = (m.mean("ap") for m in self.methods.values() if not m.uses_task_identity)
-        return 1 + sum(other is not None and other > ap + 1e-9 for other in scores)
+        merits = (m.merit for m in self.methods.values() if not m.uses_task_identity)
+        return 1 + sum(other > method.merit + 1e-9 * abs(method.merit) for other in merits)
 
 
 def read_comparisons(folders: Iterable[str | Path]) -> list[Comparison]:
@@ -74,7 +73,7 @@ def _comparison(title: str, runs: dict[Path, dict[str, Any]]) -> Comparison:
         methods += [replace(m, runs=pooled) for folder, m in members if folder == members[0][0]]
     labels = _told_apart([m.label for m in methods], [_method_facts(m) for m in methods])
     methods = with_gaps([replace(m, label=new) for m, new in zip(methods, labels, strict=True)])
-    methods.sort(key=lambda method: (method.uses_task_identity, -(method.mean("ap") or 0)))
+    methods.sort(key=lambda method: (method.uses_task_identity, -method.merit))
     protocols = [results["protocol"] for results in runs.values()]
     environments = {folder: results["environment"] for folder, results in runs.items()}
     return Comparison(

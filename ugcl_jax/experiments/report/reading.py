@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,8 +10,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ugcl_jax.errors import InputError, notify
 from ugcl_jax.experiments.results import CHECKPOINT, RESULTS, RESULTS_FORMAT
+from ugcl_jax.metrics import ERRORS
 
-Score = Annotated[float, Field(ge=-100.001, le=100.001)] | None
+Score = Annotated[float, Field(ge=-1e38, le=1e38)] | None
+Percentage = Annotated[float, Field(ge=-100.001, le=100.001)] | None
 Amount = Annotated[float, Field(ge=0, le=1e18)]
 
 
@@ -21,9 +24,9 @@ class _Table(BaseModel):
 
 
 class _ClassScores(_Table):
-    precision: Score
-    recall: Score
-    f1: Score
+    precision: Percentage
+    recall: Percentage
+    f1: Percentage
     support: Amount
 
 
@@ -171,6 +174,12 @@ def _read(path: Path) -> dict[str, Any]:
         for run in method["runs"]:
             if [len(row) for row in run["matrix"]] != [tasks] * tasks:
                 raise _damaged(path, f"a matrix of {label} is not {tasks} by {tasks}")
+            cells = [run["ap"], run["af"], *chain(*run["matrix"])]
+            if (
+                results["protocol"]["metric"] not in ERRORS
+                and max(abs(c or 0) for c in cells) > 101
+            ):
+                raise _damaged(path, f"a score of {label} is over 100 per cent")
     return results
 
 

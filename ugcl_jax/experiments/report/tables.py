@@ -5,7 +5,8 @@ import re
 from ugcl_jax.experiments.csv_text import to_csv
 from ugcl_jax.experiments.report.pooling import Comparison
 from ugcl_jax.experiments.results import MethodRuns
-from ugcl_jax.experiments.wording import counted, figure, harmless
+from ugcl_jax.experiments.wording import counted, harmless, score_figure
+from ugcl_jax.metrics import ERRORS
 
 HEADINGS = {
     "ap": "AP",
@@ -36,23 +37,30 @@ _LATEX_SPECIAL = str.maketrans(
 
 
 def score_columns(comparison: Comparison, brief: bool = False) -> dict[str, str]:
-    """Headings by score, without the gap where no method has one."""
-    has_gap = any(method.mean("gap") is not None for method in comparison.methods.values())
-    return {s: HEADINGS[s] for s in (BRIEF if brief else HEADINGS) if s != "gap" or has_gap}
+    """Headings by score, without a gap or a pooled accuracy that no method has."""
+    methods = comparison.methods.values()
+    lacking = [s for s in ("gap", "pooled_accuracy") if all(m.mean(s) is None for m in methods)]
+    # Only where tasks are classes can it help to know an item's task.
+    lacking += ["task_il_ap"] * (not comparison.protocol["classes_kept"])
+    return {s: HEADINGS[s] for s in (BRIEF if brief else HEADINGS) if s not in lacking}
 
 
 def score_cell(method: MethodRuns, score: str) -> str:
-    return figure(method.mean(score), method.deviation(score))
+    metric = "" if score == "seconds" else method.metric
+    return score_figure(metric, method.mean(score), method.deviation(score))
 
 
 def caption(comparison: Comparison) -> str:
     """What a table's figures are, for a reader who sees nothing but the table."""
     protocol = comparison.protocol
     edges = f", {protocol['edge_mode']} edges" if protocol["edge_mode"] else ""
+    is_error = protocol["metric"] in ERRORS
+    unit = "" if is_error else "in per cent, "
     text = (
         f"{counted(len(protocol['tasks']), 'task')}{edges}; {protocol['metric']} on "
-        f"{protocol['score_on']} items, in per cent, as the mean and deviation over runs."
+        f"{protocol['score_on']} items, {unit}as the mean and deviation over runs."
     )
+    text += " Lower is better, so a positive AF is forgetting." * is_error
     places = [method.by_place().keys() for method in comparison.methods.values()]
     if any(place != places[0] for place in places):
         text += " Not every method ran on the same seeds."

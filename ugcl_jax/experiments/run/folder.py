@@ -11,6 +11,7 @@ import numpy as np
 import tomli_w
 
 from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.options import Earlier
 from ugcl_jax.errors import InputError, notify
 from ugcl_jax.experiments.config.tables import Config
 from ugcl_jax.experiments.results import CHECKPOINT, REPORT, RESULTS
@@ -82,12 +83,14 @@ class RunFolder:
             notify(f"{held} that version {began} began, and {__version__} goes on with")
 
 
-def identity_of(config: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
+def identity_of(config: dict[str, Any], dataset: Dataset, earlier: Earlier) -> dict[str, Any]:
     """The config in its TOML form, and checksums of all else that results depend on."""
     # Runs of all releases pool by this checksum, so edge data has one of its own.
     digest = hashlib.sha256(graph_hashes(dataset.graphs.without_edge_data()).tobytes())
     for column in (dataset.labels, dataset.split, dataset.task, dataset.groups):
         digest.update(repr(None if column is None else np.asarray(column).tolist()).encode())
+    for name, cells in dataset.targets.items():
+        digest.update(repr([name, *cells.tolist()]).encode())
     edges = graph_hashes(dataset.graphs) if dataset.graphs.has_edge_data else np.zeros(0)
     files = filter(None, (method_file(method["name"]) for method in config["methods"]))
     return {
@@ -95,16 +98,23 @@ def identity_of(config: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
         "data": digest.hexdigest(),
         "edges": hashlib.sha256(edges.tobytes()).hexdigest(),
         "scenario": dataset.scenario,
+        "uses_identifiers": earlier.uses_identifiers,
         "version": __version__,
         "files": {str(file): hashlib.sha256(file.read_bytes()).hexdigest() for file in files},
     }
 
 
 def as_begun(config: Config, folder: Path) -> Config:
-    """`config`, where `analytic` has the edition that the run in `folder` began with."""
-    if "edition" in config.learner or not (folder / CHECKPOINT).exists():
+    """`config`, with the features and the edition of `analytic` that `folder`'s run began with."""
+    if not (folder / CHECKPOINT).exists():
         return config
-    earlier = storage.about_of(folder / CHECKPOINT)["identity"]["config"]
+    identity = storage.about_of(folder / CHECKPOINT)["identity"]
+    # Format 1, of release 0.1.0, recorded no scenario.
+    uses_identifiers = identity.get("uses_identifiers", "scenario" not in identity)
+    data = config.data.following(Earlier(uses_identifiers=uses_identifiers))
+    config, earlier = config.model_copy(update={"data": data}), identity["config"]
+    if "edition" in config.learner:
+        return config
     tables = ({"edition": 1} | earlier["learner"] | entry for entry in earlier["methods"])
     first = {table["label"] for table in tables if (table["name"], table["edition"]) == FIRST}
     methods = tuple(

@@ -8,8 +8,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ugcl_jax.experiments.report.charts import SCORE_COLOURS, ink, line_style, shortened
+from ugcl_jax.experiments.report.charts import SCORE_COLOURS, ink, line_style, scale_of, shortened
 from ugcl_jax.experiments.results import methods_of
+from ugcl_jax.experiments.wording import score_unit
 
 PANELS_ACROSS = 4
 MOST_LABELLED_TASKS = 8
@@ -19,6 +20,8 @@ MARKERS, MOST_MARKERS = "osD^v", 12
 def score_matrices(results: dict[str, Any]) -> bytes:
     """A panel for each method: a(t, j), averaged over its runs."""
     methods = methods_of(results)
+    scale, metric = scale_of(methods), results["protocol"]["metric"]
+    colours = SCORE_COLOURS.reversed() if scale.is_error else SCORE_COLOURS
     across = min(len(methods), PANELS_ACROSS)
     down = -(-len(methods) // across)
     figure = Figure((3.1 * across + 1, 3.3 * down), layout="compressed")
@@ -28,17 +31,17 @@ def score_matrices(results: dict[str, Any]) -> bytes:
     for panel, method in zip(panels, methods, strict=False):
         matrix = method.matrix()
         edge = len(matrix) + 0.5
-        image = panel.imshow(matrix, SCORE_COLOURS, vmin=0, vmax=100, extent=(0.5, edge, edge, 0.5))
+        image = panel.imshow(matrix, colours, vmin=0, vmax=scale.top, extent=(0.5, edge, edge, 0.5))
         if len(matrix) <= MOST_LABELLED_TASKS:
             for row, column in np.argwhere(~np.isnan(matrix)):
                 score = matrix[row, column]
-                style = {"color": ink(score), "ha": "center", "va": "center"}
-                panel.text(column + 1, row + 1, f"{score:.0f}", fontsize=8, **style)
+                style = {"color": ink(scale.brightness(score)), "ha": "center", "va": "center"}
+                panel.text(column + 1, row + 1, scale.cell(score), fontsize=8, **style)
         panel.set_title(shortened(method.marked_label), fontsize=10, parse_math=False)
         panel.set(xlabel="score on task", ylabel="after task")
         for axis in (panel.xaxis, panel.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    figure.colorbar(image, ax=panels, label=f"{results['protocol']['metric']} (%)", shrink=0.8)
+    figure.colorbar(image, ax=panels, label=f"{metric} ({score_unit(metric)})", shrink=0.8)
     return _png(figure)
 
 
@@ -60,8 +63,9 @@ def accuracy_curves(results: dict[str, Any]) -> bytes:
         panel.fill_between(tasks, means - spread, means + spread, color=colour, alpha=0.15, lw=0)
     protocol = results["protocol"]
     panel.set_title(shortened(protocol["data"]), parse_math=False)
-    panel.set(xlabel="tasks learnt", ylabel=f"{protocol['metric']} on tasks so far (%)")
-    panel.set_ylim(0, 102)
+    metric = protocol["metric"]
+    panel.set(xlabel="tasks learnt", ylabel=f"{metric} on tasks so far ({score_unit(metric)})")
+    panel.set_ylim(0, 1.02 * scale_of(methods).top)
     panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     panel.grid(alpha=0.3)
     labels = [shortened(method.marked_label) for method in methods]

@@ -16,9 +16,11 @@ from jax.experimental import multihost_utils
 
 from ugcl_jax import metrics
 from ugcl_jax.data.dataset import Dataset
-from ugcl_jax.data.limits import check_classes
+from ugcl_jax.data.labels import check_labels
 from ugcl_jax.data.load import load
-from ugcl_jax.data.streams.stream import Stream, make_stream, resolved_options
+from ugcl_jax.data.options import Earlier
+from ugcl_jax.data.streams.making import make_stream, resolved_options
+from ugcl_jax.data.streams.stream import Stream
 from ugcl_jax.errors import InputError, TrainingError
 from ugcl_jax.estimator.outliers import warn_of_slips
 from ugcl_jax.experiments.config.tables import Config
@@ -48,6 +50,7 @@ class Experiment(NamedTuple):
         learners: by label.
         settings: by label, the resolved value of each key that the method reads.
         edge_readers: the labels of those that read edge features.
+        earlier: how the run that this one resumes has read its data.
     """
 
     config: dict[str, Any]
@@ -56,6 +59,7 @@ class Experiment(NamedTuple):
     learners: dict[str, Learner]
     settings: dict[str, dict[str, Any]]
     edge_readers: Collection[str] = ()
+    earlier: Earlier = Earlier()
 
     def devices(self) -> list[Any]:
         """The devices that the learners use."""
@@ -74,7 +78,7 @@ def prepare(config: Config, searched: Mapping[str, Collection[str]] | None = Non
         searched: by label, the keys that a search will set.
     """
     dataset = load(config.data.source, config.data)
-    check_classes(dataset.labels, dataset.name, config.data)
+    check_labels(dataset, config.data, regression=config.stream.metric == "rmse")
     folds = [None] if config.stream.folds is None else range(config.stream.folds)
     streams = {
         (seed, fold): make_stream(dataset, config.stream, seed, fold or 0)
@@ -95,17 +99,17 @@ def experiment_of(
     config: Config, dataset: Dataset, streams: dict[tuple[int, int | None], Stream]
 ) -> Experiment:
     """The config's learners, on streams that are built already."""
-    learners, effective, readers = {}, {}, []
+    learners, effective, readers, first = {}, {}, [], next(iter(streams.values()))
     for method in config.methods:
-        settings = config.settings(method, dataset.scenario)
+        settings = config.settings(method, **first.problem)
         learners[method.label] = method.recipe(settings)
         if not isinstance(learners[method.label], Learner):
             raise InputError(f"the method {method.name} must return a Learner, as `trained` does")
         effective[method.label] = method.recipe.effective(settings)
         readers += [method.label] * method.recipe.reads_edge_features(settings)
-    config = config.model_copy(update={"stream": resolved_options(next(iter(streams.values())))})
+    config = config.model_copy(update={"stream": resolved_options(first)})
     table = config.as_table(dataset.scenario)
-    return Experiment(table, dataset, streams, learners, effective, readers)
+    return Experiment(table, dataset, streams, learners, effective, readers, config.data.earlier)
 
 
 def run_experiment(
@@ -123,7 +127,7 @@ def run_experiment(
         progress: is told a method's label and how many more tasks it has finished.
     """
     writes = jax.process_index() == 0
-    folder = RunFolder(out, identity_of(experiment.config, experiment.dataset))
+    folder = RunFolder(out, identity_of(experiment.config, experiment.dataset, experiment.earlier))
     jobs = list(product(experiment.streams.items(), experiment.learners.items()))
     with storage.locked(out) if writes else nullcontext():
         finished, run = ([], None) if restart else folder.resume()

@@ -6,11 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ugcl_jax import metrics
-from ugcl_jax.data.streams.stream import Stream, natural_order
-from ugcl_jax.errors import TrainingError
+from ugcl_jax.data.labels import natural_order
+from ugcl_jax.data.streams.columns import NumberStream, TargetStream
+from ugcl_jax.data.streams.stream import Stream
+from ugcl_jax.errors import InputError, TrainingError
 from ugcl_jax.graphs.collection import BACKGROUND, Items, among
 from ugcl_jax.graphs.units import UNITS
 from ugcl_jax.methods.contract import Learner, State
+from ugcl_jax.methods.labelling import PLAIN, TargetOutputs, labelling_of
+from ugcl_jax.methods.settings import ProblemSettings
 
 
 class StageScores(NamedTuple):
@@ -30,6 +34,49 @@ class StageScores(NamedTuple):
 
 def score_stage(learner: Learner, state: State, stream: Stream, stage: int) -> StageScores:
     """Score `state`, which has learnt the tasks up to number `stage`."""
+    score = _score_targets if isinstance(stream, NumberStream) else _score_classes
+    return score(learner, state, stream, stage)
+
+
+def _score_targets(learner: Learner, state: State, stream: Stream, stage: int) -> StageScores:
+    """Each target has outputs of its own, so that knowing an item's task changes nothing."""
+    (items, masks), labelling = (
+        stream.scored(stage),
+        labelling_of(ProblemSettings(**stream.problem)),
+    )
+    if not isinstance(stream, TargetStream) and state.classes:
+        raise InputError("the stream's labels are numbers; build the learner with regression=True")
+    columns, row = labelling.columns(items.labels), list[float | None]([None] * len(stream))
+    logits = _logits(learner, state, items) if learner.for_task is None else None
+    for number, mask in enumerate(masks):
+        part = state if learner.for_task is None else learner.for_task(state, number)
+        given = _logits(learner, part, items.select(mask)) if logits is None else logits[mask]
+        names = [PLAIN] if PLAIN in columns else stream.task_classes[number]
+        outputs = labelling.outputs(part.classes)
+        scores = [
+            _target_score(stream.metric, outputs[name], columns[name].labels[mask], given)
+            for name in names
+            if name in columns and name in outputs
+        ]
+        row[number] = metrics.mean(scores)
+    return StageScores(row, row, {"accuracy": None, "per_class": {}})
+
+
+def _target_score(
+    metric: str, outputs: TargetOutputs, labels: np.ndarray, logits: np.ndarray
+) -> float | None:
+    target, classes, columns = outputs
+    known = target.scorable(labels, classes)
+    if not known.any():
+        return None
+    truth, logits = labels[known], logits[known][:, columns]
+    if metric == "roc-auc":
+        return metrics.ranking_scores(target.encode(truth, classes), logits)["auc"]
+    scores = target.scores(truth, target.decode(logits, classes)[0], classes)
+    return scores[metric.replace("-", "_")]
+
+
+def _score_classes(learner: Learner, state: State, stream: Stream, stage: int) -> StageScores:
     items, masks = stream.scored(stage)
     background = UNITS[items.scenario].background
     allowed = [names + background for names in stream.task_classes[: stage + 1]]

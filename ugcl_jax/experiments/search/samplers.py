@@ -22,8 +22,6 @@ from ugcl_jax.experiments.search.config import Range, Space, size
 Point: TypeAlias = dict[str, Any]
 
 REDRAWS = 1000
-FAILED_SCORE = -1.0
-"""Below any AP. TPE would ignore a trial marked as failed, and keep returning to its region."""
 
 
 def grid(space: Space, trials: int) -> list[Point]:
@@ -43,10 +41,12 @@ def bayesian(
     at_random = min(max(trials // 3, 2), 10)
     sampler = optuna.samplers.TPESampler(n_startup_trials=at_random, seed=len(tried))
     known = [_coded(space, point) for point, _ in tried]
+    # TPE would ignore a trial marked as failed, and keep returning to its region.
+    below_all = min([0, *(score for _, score in tried if score is not None)]) - 1
     with _quiet():
         study = optuna.create_study(direction="maximize", sampler=sampler)
         for params, (_, score) in zip(known, tried, strict=True):
-            value = FAILED_SCORE if score is None else score
+            value = below_all if score is None else score
             study.add_trial(
                 optuna.trial.create_trial(params=params, distributions=distributions, value=value)
             )

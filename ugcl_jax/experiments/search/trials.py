@@ -6,7 +6,8 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from ugcl_jax import metrics
-from ugcl_jax.data.streams.stream import Stream, make_stream
+from ugcl_jax.data.streams.making import make_stream
+from ugcl_jax.data.streams.stream import Stream
 from ugcl_jax.errors import InputError, TrainingError
 from ugcl_jax.experiments.config.tables import Method
 from ugcl_jax.experiments.run.folder import identity_of
@@ -35,10 +36,15 @@ class Search(NamedTuple):
     plain: Experiment
     streams: dict[tuple[int, int | None], Stream]
 
+    @property
+    def first(self) -> Stream:
+        """Any stream tells the problem and the metric."""
+        return next(iter(self.streams.values()))
+
     def identity(self) -> dict[str, Any]:
         """What must be unchanged for the search to resume."""
         tables = self.plain.config | {"search": self.config.as_table()}
-        return identity_of(tables, self.plain.dataset)
+        return identity_of(tables, self.plain.dataset, self.plain.earlier)
 
 
 def prepare_search(config: SearchConfig) -> Search:
@@ -61,7 +67,7 @@ def prepare_search(config: SearchConfig) -> Search:
     search = Search(config, plain, streams)
     if config.options.sampler == "grid":
         for method in config.run.methods:
-            for point in _points(config, method.label, []):
+            for point in _points(search, method.label, []):
                 _check_point(search, method, point)
     return search
 
@@ -76,7 +82,7 @@ def run_trials(
     trials = folder.open(restart)
     for method in search.config.run.methods:
         own = [trial for trial in trials if trial.method == method.label]
-        for point in _points(search.config, method.label, own):
+        for point in _points(search, method.label, own):
             trial = _trial(search, method, len(own) + 1, point)
             own.append(trial)
             trials.append(trial)
@@ -85,10 +91,10 @@ def run_trials(
     return trials
 
 
-def winners(trials: list[Trial]) -> dict[str, Trial]:
-    """Each label's trial of the highest AP; of equals, the first."""
+def winners(trials: list[Trial], metric: str) -> dict[str, Trial]:
+    """Each label's trial of the best AP; of equals, the first."""
     best: dict[str, Trial] = {}
-    for trial in sorted(trials, key=lambda trial: -(trial.valid_ap or 0)):
+    for trial in sorted(trials, key=lambda trial: -metrics.merit(metric, trial.valid_ap)):
         if trial.error is None:
             best.setdefault(trial.method, trial)
     return best
@@ -96,13 +102,15 @@ def winners(trials: list[Trial]) -> dict[str, Trial]:
 
 def failures(trials: list[Trial]) -> dict[str, str]:
     """The first reason of each label whose trials all failed."""
-    lost = {trial.method for trial in trials} - winners(trials).keys()
+    lost = {trial.method for trial in trials} - {t.method for t in trials if t.error is None}
     return {t.method: str(t.error) for t in trials if t.method in lost and t.number == 1}
 
 
 def final_experiment(search: Search, trials: list[Trial]) -> Experiment:
     """The run of the winners and of the methods that were not searched; failures are left out."""
-    points = {label: trial.settings for label, trial in winners(trials).items()}
+    points = {
+        label: trial.settings for label, trial in winners(trials, search.first.metric).items()
+    }
     failed = failures(trials)
     methods = tuple(
         _at(method, points.get(method.label, {}))
@@ -113,14 +121,16 @@ def final_experiment(search: Search, trials: list[Trial]) -> Experiment:
     return experiment_of(config, search.plain.dataset, search.plain.streams)
 
 
-def _points(config: SearchConfig, label: str, done: list[Trial]) -> Iterator[Point]:
+def _points(search: Search, label: str, done: list[Trial]) -> Iterator[Point]:
     """The points still to try. The caller adds each one's trial to `done` before the next."""
+    config, metric = search.config, search.first.metric
     space, count = config.spaces[label], config.trials(label)
     if config.options.sampler == "grid":
         yield from samplers.grid(space, count)[len(done) :]
         return
     while len(done) < count:
-        point = samplers.bayesian(space, count, [(t.settings, t.valid_ap) for t in done])
+        tried = [(t.settings, t.valid_ap and metrics.merit(metric, t.valid_ap)) for t in done]
+        point = samplers.bayesian(space, count, tried)
         if point is None:
             return
         yield point
@@ -143,7 +153,13 @@ def _trial(search: Search, method: Method, number: int, point: Point) -> Trial:
     try:
         learner = _learner(search, _at(method, point))
         scores = [run_stream(learner, s, seed).ap for (seed, _), s in search.streams.items()]
-        ap = round(metrics.mean(scores) or 0.0, AP_DIGITS)
+        mean = metrics.mean(scores) or 0.0
+        # An error may have any unit.
+        ap = (
+            float(f"{mean:.7g}")
+            if search.first.metric in metrics.ERRORS
+            else round(mean, AP_DIGITS)
+        )
     except (TrainingError, InputError) as error:
         reason = str(error)
     except Exception as error:  # A user's method may raise anything.
@@ -156,5 +172,5 @@ def _at(method: Method, point: Point) -> Method:
 
 
 def _learner(search: Search, method: Method) -> Learner:
-    settings = search.config.run.settings(method, search.plain.dataset.scenario)
+    settings = search.config.run.settings(method, **search.first.problem)
     return method.recipe(settings)

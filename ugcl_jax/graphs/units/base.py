@@ -76,7 +76,7 @@ class Unit(ABC):
     def task_feed(
         self, task: Items, labels: np.ndarray, feeding: Feeding, rng: np.random.Generator
     ) -> Feed:
-        """The steps of a new task, whose items have (K,) class numbers `labels`."""
+        """The steps of a new task, whose items have `labels` as a `Batch` holds them."""
 
     def stored_feed(
         self, items: Items, labels: np.ndarray, schedule: Schedule, shards: int

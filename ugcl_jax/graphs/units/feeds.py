@@ -16,7 +16,7 @@ from ugcl_jax.graphs.batching import (
     shape_for,
     stack_sparse,
 )
-from ugcl_jax.graphs.collection import GraphSet, Items, take_rows
+from ugcl_jax.graphs.collection import GraphSet, Items
 from ugcl_jax.graphs.padded import Batch, GraphsTuple
 from ugcl_jax.graphs.sampling import Field
 from ugcl_jax.graphs.sparse import SparseMatrix
@@ -138,7 +138,7 @@ def row_feed(items: Items, labels: np.ndarray, schedule: Schedule, shards: int) 
         graph = GraphsTuple(None, None, none, none, None, n_node=sizes, n_edge=0 * sizes)
         graphs = np.broadcast_to([0, -1], sizes.shape)
         slots = np.broadcast_to(np.arange(chosen.shape[-1], dtype=np.int32), chosen.shape)
-        batch = Batch(graph, graphs >= 0, slots, take_rows(labels + 1, chosen) - 1)
+        batch = Batch(graph, graphs >= 0, slots, _labels_at(labels, chosen))
         return Steps(batch, np.where(real, items.index[chosen], -1), graphs, chosen)
 
     return Feed(schedule.epochs, load, draws[0].size, np.asarray(items.graphs.features))
@@ -213,6 +213,14 @@ def _whole_graph_feed(
     return Feed(epochs, load, shape_of(step_loads.max(axis=0)).nodes * members.shape[1], features)
 
 
+def _labels_at(labels: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """`labels[positions]`, where position -1 gets the class -1, or goals of NaN."""
+    spare = np.full(
+        (1, *labels.shape[1:]), np.nan if labels.dtype.kind == "f" else -1, labels.dtype
+    )
+    return np.concatenate([labels, spare])[positions]
+
+
 def _dealt(draws: np.ndarray, shards: int) -> np.ndarray:
     """(steps, shards, K / shards): each step's units in runs, one for each shard."""
     padded = np.pad(draws, ((0, 0), (0, -draws.shape[1] % shards)), constant_values=-1)
@@ -228,7 +236,7 @@ def _steps(
     shards: int,
 ) -> Steps:
     graphs = np.pad(members, ((0, 0), (0, 1)), constant_values=-1)
-    numbers = take_rows(labels + 1, positions) - 1
+    numbers = _labels_at(labels, positions)
     batch = Batch(packed.graph, graphs >= 0, slots.astype(np.int32), numbers, packed.plan)
     steps = Steps(batch, packed.sources, graphs, positions)
     return jax.tree.map(

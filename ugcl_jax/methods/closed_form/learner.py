@@ -6,18 +6,19 @@ The moments add up, so after any stream the readout is the one that all the data
 from dataclasses import replace
 from functools import reduce
 from itertools import chain
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
 
-from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.collection import Items
 from ugcl_jax.graphs.padded import GraphsTuple
+from ugcl_jax.methods.checks import checked
 from ugcl_jax.methods.closed_form.calibration import Sample, sample_of
 from ugcl_jax.methods.closed_form.solving import ExactReadout, read_out, solve
 from ugcl_jax.methods.contract import Info, Learner, State
 from ugcl_jax.methods.frozen import Frozen, unsettled
+from ugcl_jax.methods.labelling import PLAIN, TargetOutputs
 from ugcl_jax.methods.settings import Settings
 from ugcl_jax.methods.targets import target_of
 from ugcl_jax.models.params import Params
@@ -27,31 +28,9 @@ CHUNK = 4096
 """Items whose float64 features are in memory at once."""
 
 
-def closed_form(
-    settings: Settings,
-    encoder: Any,
-    readout: Literal["lda", "ridge"] = "lda",
-    *,
-    standardise: bool = False,
-) -> Learner:
-    """A learner that reads a frozen encoder's vectors by exact streaming LDA or ridge regression.
-
-    Args:
-        settings: for the scenario, the target, `pooling` and `shrinkage`.
-        encoder: an `Encoder`; a `Backbone`, such as that from `from_flax`, with the weights that
-            its `init` gives; or a `Reservoir`. The first task fixes it, and its inputs' scaling.
-        readout: for classes. With `regression`, it is always ridge.
-        standardise: shrink each of the vectors' columns in proportion to its variance, for an
-            encoder whose columns differ in scale.
-    """
-    if readout not in ("lda", "ridge"):
-        raise InputError(f'readout is {readout!r}, but should be "lda" or "ridge"')
-    return exact_learner(settings, encoder, ExactReadout(readout, standardise))
-
-
-def exact_learner(settings: Settings, encoder: Any, readout: ExactReadout) -> Learner:
-    """`closed_form`, with the whole readout given."""
-    frozen, target = Frozen(settings, encoder), target_of(settings)
+def one_label_learner(settings: Settings, frozen: Frozen, readout: ExactReadout) -> Learner:
+    """For one class or one number an item."""
+    target = target_of(settings)
 
     def learn(state: State, task: Items) -> tuple[State, Info]:
         task = task.compact()
@@ -68,11 +47,14 @@ def exact_learner(settings: Settings, encoder: Any, readout: ExactReadout) -> Le
         samples.append(Sample(rows, groups, np.ones(len(task)), embedded.hashes))
         sample = sample_of(samples, count, readout.sample_size)
 
-        weights, info = solve(settings, target, readout, moments, sample)
+        weights, info, held_out = solve(settings, target, readout, moments, sample)
+        check, estimate = checked(TargetOutputs(target, classes, np.arange(count)), held_out)
         sums = {"counts": moments.counts, "means": moments.means, "scatter": moments.scatter}
-        extras = {"moments": sums, "sample": sample._asdict()}
+        extras = {"moments": sums, "sample": sample._asdict(), "checks": {PLAIN: check}}
         state = replace(state, classes=classes, model=model | {"readout": weights}, extras=extras)
-        return replace(state, tasks=state.tasks + 1), info | {"unsettled": unsettled(embedded)}
+        return replace(state, tasks=state.tasks + 1), info | estimate | {
+            "unsettled": unsettled(embedded)
+        }
 
     def predict(model: Params, graph: GraphsTuple) -> jax.Array:
         with jax.default_matmul_precision("float32"):

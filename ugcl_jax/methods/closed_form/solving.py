@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from ugcl_jax.methods.checks import HeldOut
 from ugcl_jax.methods.closed_form import calibration
 from ugcl_jax.methods.closed_form.calibration import Sample, ShrinkageRange
 from ugcl_jax.methods.contract import Info
@@ -48,8 +49,8 @@ def solve(
     readout: ExactReadout,
     moments: Moments,
     sample: Sample,
-) -> tuple[Params, Info]:
-    """The readout's weights, with the temperature folded in, and what was chosen."""
+) -> tuple[Params, Info, HeldOut]:
+    """The readout's weights, with the temperature folded in, what was chosen, and its probes."""
     usable = moments.counts[sample.labels] > sample.copies
     probes = Probes._make(column[usable] for column in sample[:3])
     centre, factors = moments.centre, np.ones(len(moments.centre))
@@ -70,7 +71,9 @@ def solve(
     }
     origin = "set" if is_set else "chosen" if chosen else "default"
     info = {"shrinkage": shrinkage, "shrinkage_is": origin, "confidence_temperature": 1 / scale}
-    return {name: value.astype(np.float32) for name, value in weights.items()}, info
+    codes = probes.vectors[:, -1] if target.is_numeric else probes.labels
+    held_out = HeldOut(scale * solver.held_out(shrinkage), codes, moments.counts)
+    return {name: value.astype(np.float32) for name, value in weights.items()}, info, held_out
 
 
 def read_out(weights: Params, vectors: Any) -> Any:

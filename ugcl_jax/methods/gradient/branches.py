@@ -11,11 +11,12 @@ from ugcl_jax.graphs.units import UNITS, Feeding, Unit
 from ugcl_jax.graphs.units.feeds import Feed, resampled
 from ugcl_jax.methods.contract import Purpose, State, generator
 from ugcl_jax.methods.gradient.layout import ParameterLayout
+from ugcl_jax.methods.gradient.objectives import objective_of
 from ugcl_jax.methods.gradient.step import Context, LossBranch
 from ugcl_jax.methods.gradient.terms import Term, classification
 from ugcl_jax.methods.gradient.training import Source
 from ugcl_jax.methods.settings import Settings
-from ugcl_jax.methods.targets import CLASSES, ClassMasks
+from ugcl_jax.methods.targets import ClassMasks
 from ugcl_jax.models.backbones.classifier import Classifier
 from ugcl_jax.models.backbones.inference import infer
 from ugcl_jax.models.params import Params
@@ -59,6 +60,10 @@ class Stage(NamedTuple):
     params: Params
     task: Items
 
+    def encoded(self, items: Items) -> np.ndarray:
+        """The labels of `items` as a batch holds them."""
+        return objective_of(self.setup.settings).encode(self.state, items.labels)
+
 
 def task_sources(stage: Stage, masks: ClassMasks) -> list[Source]:
     """The branches whose losses add up to alpha CE + (1 - alpha) (sum of weighted terms).
@@ -93,7 +98,7 @@ def task_sources(stage: Stage, masks: ClassMasks) -> list[Source]:
     if stored and memory is not None:
         unit, rng = UNITS[memory.scenario], generator(state, Purpose.REPLAY)
         schedule = resampled(unit.sizes(memory), setup.replay_size, feed.epochs, rng)
-        labels = CLASSES.encode(memory.labels, state.classes)
+        labels = stage.encoded(memory)
         feed = unit.stored_feed(memory, labels, schedule, shard_count(setup.mesh))
         sources.append(source(stored, [old_share * term.weight for term in stored], keys[1], feed))
     return sources
@@ -121,5 +126,5 @@ def _new_items(stage: Stage, prunes: bool) -> Feed:
         keeps_degrees=is_layerwise,
         prunes=prunes and is_layerwise,
     )
-    labels = CLASSES.encode(task.labels, state.classes)
+    labels = stage.encoded(task)
     return setup.unit.task_feed(task, labels, feeding, generator(state, Purpose.BATCHES))

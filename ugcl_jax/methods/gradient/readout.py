@@ -13,6 +13,7 @@ from ugcl_jax.graphs.units import UNITS
 from ugcl_jax.graphs.units.vector import vector_items
 from ugcl_jax.methods.contract import Info, Learner, State
 from ugcl_jax.methods.frozen import Frozen, unsettled
+from ugcl_jax.methods.gradient.objectives import read_outputs
 from ugcl_jax.methods.gradient.strategy import Strategy
 from ugcl_jax.methods.gradient.trained import gradient_learner
 from ugcl_jax.methods.settings import PerceptronSettings, Settings
@@ -69,7 +70,7 @@ def perceptron_learner(
 
     def logits(model: Params, vectors: Any) -> jax.Array:
         outputs = readout.of_rows(model["params"], scale_rows(model["scaler"], vectors))
-        return jnp.where(outputs.known, outputs.logits, -jnp.inf)
+        return jnp.where(outputs.known, read_outputs(model, outputs.logits), -jnp.inf)
 
     def predict(model: Params, graph: GraphsTuple) -> jax.Array:
         return logits(model["readout"], frozen.apply(model, graph))

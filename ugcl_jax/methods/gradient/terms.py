@@ -8,9 +8,8 @@ import jax
 
 from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.padded import Batch
+from ugcl_jax.methods.gradient.criteria import criterion_of
 from ugcl_jax.methods.gradient.losses import (
-    cross_entropy,
-    distillation_loss,
     global_structure_loss,
     local_structure_loss,
     sample_nodes,
@@ -45,10 +44,10 @@ class Term(NamedTuple):
 # Equal arguments give the same function, so that learners share their compiled steps.
 @cache
 def classification(name: str, balance: float, on: Literal["stored", "current"]) -> Term:
-    """Cross-entropy over the classes seen so far; `cross_entropy` explains `balance`."""
+    """Cross-entropy over the classes so far, or on each target; see `cross_entropy`."""
 
     def loss(student: Outputs, teacher: Outputs, batch: Batch, key: jax.Array) -> jax.Array:
-        return cross_entropy(student.logits, batch.labels, student.known, balance)
+        return criterion_of(batch).loss(student.logits, batch.labels, student.known, balance)
 
     return Term(name, loss, on=on, needs_teacher=False)
 
@@ -59,7 +58,8 @@ def distillation(weight: float, temperature: float, every_node: bool) -> Term:
 
     def loss(student: Outputs, teacher: Outputs, batch: Batch, key: jax.Array) -> jax.Array:
         mask = batch.node_mask[batch.items] if every_node else batch.item_mask
-        return distillation_loss(student.logits, teacher.logits, teacher.known, mask, temperature)
+        distilled = criterion_of(batch).distillation
+        return distilled(student.logits, teacher.logits, teacher.known, mask, temperature)
 
     return Term("distillation", loss, weight, on="current", logits_only=True)
 

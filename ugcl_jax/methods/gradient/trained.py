@@ -24,12 +24,14 @@ from ugcl_jax.methods.contract import (
 )
 from ugcl_jax.methods.gradient.branches import Setup, Stage, task_sources, with_teacher_outputs
 from ugcl_jax.methods.gradient.layout import ParameterLayout
+from ugcl_jax.methods.gradient.objectives import objective_of, read_outputs
 from ugcl_jax.methods.gradient.optimizers import OptimizerFactory, optimizer_factory
 from ugcl_jax.methods.gradient.step import Update
 from ugcl_jax.methods.gradient.strategy import Strategy, check_strategy, transforms_of
 from ugcl_jax.methods.gradient.training import trace_loss, train
+from ugcl_jax.methods.labelling import labelling_of
 from ugcl_jax.methods.settings import Settings, with_defaults
-from ugcl_jax.methods.targets import CLASSES, ClassMasks, require_classes
+from ugcl_jax.methods.targets import ClassMasks
 from ugcl_jax.models.backbones.classifier import Classifier
 from ugcl_jax.models.backbones.custom import Backbone, as_classifier
 from ugcl_jax.models.backbones.inference import infer
@@ -72,40 +74,40 @@ def gradient_learner(
     settings: Settings, scenario: str, strategy: Strategy, network: Classifier, optimizer: Any
 ) -> Learner:
     """`trained`, for items of `scenario`."""
-    require_classes(settings, "this method")
     check_strategy(strategy)
     settings = with_defaults(settings, {"softmax": strategy.softmax})
     setup = Setup(settings, network, UNITS[scenario], strategy.terms, mesh_of(settings.devices))
-    optimizers = optimizer_factory(settings, optimizer)
+    optimizers, objective = optimizer_factory(settings, optimizer), objective_of(settings)
+    width = labelling_of(settings).width
 
     def learn(state: State, task: Items) -> tuple[State, Info]:
         check_scenario(scenario, task)
-        classes = CLASSES.grown(state.classes, task.labels)
-        task = task.compact()
+        grown, task = objective.grown(state, task.labels), task.compact()
         model = state.model or _first_model(network, state, task)
         task = scale_items(model["scaler"], task)
         memory = _remembered(strategy, state, task)
         if strategy.retrains and memory is not None:
             task = memory
-        params = with_classes(model["params"], len(classes))
-        counts = len(params["head"]["bias"]), len(state.classes), len(classes)
-        masks = CLASSES.masks(*counts, CLASSES.encode(task.labels, classes))
-        stage = Stage(setup, replace(state, classes=classes), params, task)
+        params = with_classes(model["params"], width(grown.classes))
+        masks, stage = objective.masks(state, grown, task.labels), Stage(setup, grown, params, task)
         if not state.tasks:
             _rehearse(stage, masks, memory)
         params, info = _fit(strategy, optimizers, stage, masks)
-        state = replace(stage.state, model=model | {"params": params}, memory=memory)
+        state = replace(
+            stage.state, model=model | (grown.model or {}) | {"params": params}, memory=memory
+        )
         if strategy.consolidate is not None:
             state = replace(state, extras=strategy.consolidate(Stage(setup, state, params, task)))
         return replace(state, tasks=state.tasks + 1), info
 
     def predict(model: Any, graph: GraphsTuple) -> jax.Array:
         outputs = network.apply(model["params"], scale_graph(model["scaler"], graph))
-        return jnp.where(outputs.known, outputs.logits, -jnp.inf)
+        return jnp.where(outputs.known, read_outputs(model, outputs.logits), -jnp.inf)
 
     def score(state: State, items: Items) -> np.ndarray:
         scaled = scale_items(state.model["scaler"], items.compact())
-        return infer(network, state.model["params"], scaled).logits[:, : len(state.classes)]
+        logits = infer(network, state.model["params"], scaled).logits
+        return read_outputs(state.model, logits)[:, : width(state.classes)]
 
     return Learner(State, learn, predict, score, stores_examples=strategy.remember is not None)
 

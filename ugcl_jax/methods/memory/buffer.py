@@ -1,13 +1,14 @@
 """Ways to remember items: each is called with the memory so far, a task and a generator."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ugcl_jax.graphs.collection import Items
 from ugcl_jax.graphs.units import UNITS
+from ugcl_jax.methods.labelling import Labelling, labelling_of
 from ugcl_jax.methods.memory.selection import SELECTIONS
-from ugcl_jax.methods.settings import BufferSettings, keys_of, with_defaults
+from ugcl_jax.methods.settings import BufferSettings, Settings, keys_of, with_defaults
 
 BUFFER_DEFAULTS = {
     "memory": lambda settings: 1000 if settings.memory_per_class is None else None,
@@ -23,19 +24,20 @@ class BalancedBuffer:
     """
 
     settings: BufferSettings
+    labelling: Labelling
 
     @classmethod
-    def of(cls, settings: BufferSettings) -> "BalancedBuffer":
+    def of(cls, settings: Settings) -> "BalancedBuffer":
         """With the resolved keys of this part alone, so that equal buffers compare equal."""
         own = with_defaults(settings, BUFFER_DEFAULTS).model_dump(
             include=set(keys_of(BufferSettings))
         )
-        return cls(BufferSettings.model_construct(**own))
+        return cls(BufferSettings.model_construct(**own), labelling_of(settings))
 
     def __call__(self, memory: Items | None, task: Items, rng: np.random.Generator) -> Items | None:
         settings = self.settings
         pools = [task] if memory is None else [memory, task]
-        labels = np.concatenate([pool.labels for pool in pools])
+        labels = self.labelling.strata(np.concatenate([pool.labels for pool in pools]))
         groups, counts = np.unique(labels, return_inverse=True, return_counts=True)[1:]
         if settings.memory_per_class is not None:
             counts = np.minimum(counts, settings.memory_per_class)
@@ -61,18 +63,35 @@ class BalancedBuffer:
 class GrowingBuffer:
     """ER-GNN's: each task adds its best `memory_per_class` of each class, and none ever leaves."""
 
-    settings: BufferSettings
+    settings: Settings
 
     def __call__(self, memory: Items | None, task: Items, rng: np.random.Generator) -> Items | None:
-        added = BalancedBuffer(self.settings.model_copy(update={"memory": None}))(None, task, rng)
+        unbounded = self.settings.model_copy(update={"memory": None})
+        added = BalancedBuffer(unbounded, labelling_of(unbounded))(None, task, rng)
         if memory is None or added is None:
             return memory or added
         return UNITS[added.scenario].joined([memory, added])
 
 
-def keep_everything(memory: Items | None, task: Items, rng: np.random.Generator) -> Items:
-    """All the items so far."""
-    return task if memory is None else UNITS[task.scenario].accumulated(memory, task)
+@dataclass(frozen=True)
+class Everything:
+    """All the items so far. One that comes again with other targets stays one item."""
+
+    labelling: Labelling
+
+    def __call__(self, memory: Items | None, task: Items, rng: np.random.Generator) -> Items:
+        if memory is None:
+            return task
+        unit, labels, stays = UNITS[task.scenario], task.labels.copy(), np.ones(len(memory), bool)
+        again: dict[int, list[int]] = {}
+        for at, key in enumerate(unit.hashes(task).tolist()):
+            again.setdefault(key, []).append(at)
+        for at, key in enumerate(unit.hashes(memory).tolist()):
+            places = again.get(key)
+            if places and (both := self.labelling.united(memory.labels[at], labels[places[0]])):
+                labels[places.pop(0)], stays[at] = both, False
+        task = replace(task, labels=labels)
+        return unit.accumulated(memory.select(stays).compact(), task) if stays.any() else task
 
 
 def balanced_quotas(counts: np.ndarray, capacity: int) -> np.ndarray:

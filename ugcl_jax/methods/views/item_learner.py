@@ -1,152 +1,168 @@
 """The default learner where each item brings its own graph, so that its encodings never change."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
-from scipy import sparse
 
-from ugcl_jax.errors import notify
-from ugcl_jax.graphs.collection import DESCRIPTORS, GraphSet, Items
+from ugcl_jax.graphs.collection import DESCRIPTORS, Items
 from ugcl_jax.graphs.devices import mesh_of
 from ugcl_jax.graphs.padded import GraphsTuple
-from ugcl_jax.methods.contract import Info, Learner, Purpose, State, check_scenario, key_for
+from ugcl_jax.methods.contract import Info, Learner, State, check_scenario
+from ugcl_jax.methods.labelling import TargetOutputs, labelling_of
 from ugcl_jax.methods.settings import Settings
-from ugcl_jax.methods.targets import target_of
 from ugcl_jax.methods.views.item_views import ItemViews
-from ugcl_jax.methods.views.keeping import Examples, distinct, evenly
-from ugcl_jax.methods.views.panel import Encodings, Panel, influences, mixed
+from ugcl_jax.methods.views.keeping import Encodings, Examples, Pool, distinct, refilled
+from ugcl_jax.methods.views.novelty import Likeness
+from ugcl_jax.methods.views.panel import Panel, in_columns, mixed, opinions_of, target_in
 from ugcl_jax.methods.views.recall import recalled, remembered
-from ugcl_jax.methods.views.tally import CHUNK, PROBES, baseline, examples_of, tallied
-from ugcl_jax.models.encoders.ranged_features import edge_width, has_own_scale
+from ugcl_jax.methods.views.tally import CHUNK, PROBES, Share, tallied
 from ugcl_jax.models.params import Params
-from ugcl_jax.models.ranges import widened
-
-LEAST_KEPT = 32
-"""Fewer items than this would choose worse than a lesson's own do, and none is kept."""
 
 
-def item_learner(settings: Settings, parts: ItemViews) -> Learner:
-    """Every item enters the views' statistics. Up to `keep` also serve the kernels and the mix."""
-    target, embed = target_of(settings), parts.embedder(mesh_of(settings.devices))
-    keep = parts.most_kept(settings.keep) if settings.keep >= LEAST_KEPT else 0
+class ItemLearner:
+    """Every item enters the views' statistics. Up to `keep` also serve the kernels and the mix.
 
-    def panel_of(model: Params, keeps_items: bool) -> Panel:
-        views = parts.views(model).items()
-        able = {name: view for name, view in views if view.readout.suits(target, keeps_items)}
-        return Panel(able, target, settings.shrinkage, parts.size_power)
+    A lesson solves only the targets that it teaches, and any that has lost kept items to it.
+    """
 
-    def learn(state: State, task: Items) -> tuple[State, Info]:
-        check_scenario(settings.scenario, task)
-        model, task = state.model, task.compact()
-        if model is None:
-            model = _first_model(parts, key_for(state, Purpose.WEIGHTS), task.graphs)
-        task = _as_read(model, task)
-        model = _widened(model, task.graphs)
-        state, codes = tallied(state, task, target)
-        extras, (encodings, hashes) = dict(state.extras), embed(model, task)
-        fresh, count = examples_of(hashes, codes, target), len(extras["counts"])
+    def __init__(self, settings: Settings, parts: ItemViews) -> None:
+        self._settings, self._parts, self._labelling = settings, parts, labelling_of(settings)
+        self._embed, self._keep = (
+            parts.embedder(mesh_of(settings.devices)),
+            parts.kept(settings.keep),
+        )
 
-        earlier = Examples(**extras["examples"]) if "examples" in extras else None
-        examples, places = distinct(earlier, fresh, state.classes)
-        chosen, extras["quota"] = evenly(examples.groups, keep, extras.get("quota"))
-        keeps_items, share = len(chosen) > 0, 1.0
-        if not keeps_items:
-            earlier, (examples, places) = None, distinct(None, fresh, state.classes)
-            chosen = evenly(examples.groups, max(PROBES, count))[0]
-            share = len(task) / extras["counts"].sum()
-        stored = {} if earlier is None else extras["kept"] | model["kept"]
-        examples, probed = examples.take(chosen), _gathered(stored, encodings, places[chosen])
+    def learner(self) -> Learner:
+        return Learner(State, self.learn, self.predict, self.score, novelty=self.novelty)
 
-        panel = panel_of(model, keeps_items)
-        for start in range(0, len(task), CHUNK):
-            part = {name: vectors[start : start + CHUNK] for name, vectors in encodings.items()}
-            chunk = codes[start : start + CHUNK]
-            extras["statistics"] = panel.updated(extras["statistics"], part, chunk, count)
-        solved = panel.solved(extras, probed, examples, share)
-        mixes = {"all": panel.mix(solved, solved.opinions, panel.usual_weights())}
-        if DESCRIPTORS in panel.views:
-            usual = panel.usual_weights(without=DESCRIPTORS)
-            mixes["undescribed"] = panel.mix(solved, solved.opinions, usual)
+    def learn(self, state: State, task: Items) -> tuple[State, Info]:
+        check_scenario(self._settings.scenario, task)
+        task, earlier = task.compact(), _pool_of(state)
+        model = self._parts.model(state, task)
+        views, (encodings, hashes) = self._parts.views(model), self._embed(model, task)
+        state, shares = tallied(state, task, self._labelling, views, lambda at: _cut(encodings, at))
+        extras, outputs = state.extras, self._labelling.outputs(state.classes)
+        fresh = Pool(hashes, task.item_ids(), np.ones(len(task)), encodings)
+        pool, examples = self._refilled(extras, earlier, fresh, shares)
+        keeps_items, targets, infos = extras["quota"] > 0, {}, {}
+        for name, tally in extras["targets"].items():
+            before, own = tally.pop("examples", None), examples[name]
+            if keeps_items:
+                tally["examples"] = own._asdict()
+            is_whole = not before or (keeps_items and np.array_equal(before["hashes"], own.hashes))
+            if name in shares or not is_whole:
+                lesson = len(shares[name].rows) if name in shares else 0
+                share = 1.0 if keeps_items else lesson / tally["counts"].sum()
+                solved = self._solved(extras, model, name, outputs[name], (pool, own), share)
+                targets[name], infos[name] = solved
+            elif earlier is not None and keeps_items:
+                moves = pool.rows(earlier.hashes), len(pool.hashes)
+                targets[name] = self._placed(model, model["targets"][name], *moves)
+            else:
+                targets[name] = model["targets"][name]
 
         # What the kernels read is part of the model, and is not stored twice.
-        read = {view.encoding for view in panel.views.values() if view.readout.reads_kept}
-        model = model | {"views": solved.weights, "mixes": mixes, "baseline": baseline(state)}
-        model["kept"] = {name: probed[name] for name in read}
-        model["recall"] = remembered(target, probed, examples) if keeps_items else {}
-        extras = {key: value for key, value in extras.items() if key not in ("examples", "kept")}
+        read = {view.encoding for view in views.values() if view.readout.reads_kept and keeps_items}
+        model = model | {"targets": targets, "kept": {name: pool.encodings[name] for name in read}}
+        extras.pop("pool", None)
         if keeps_items:
-            extras["examples"] = examples._asdict()
-            extras["kept"] = {name: probed[name] for name in probed.keys() - read}
-        extras["choices"] = solved.choices.made
-        info = solved.info | {"views": influences(mixes["all"], solved.opinions), "unsettled": 0}
-        return replace(state, model=model, extras=extras), info
+            rest = {name: rows for name, rows in pool.encodings.items() if name not in read}
+            extras["pool"] = pool._replace(encodings=rest)._asdict()
+        return replace(state, model=model), self._labelling.info(infos) | {"unsettled": 0}
 
-    def outputs(model: Params, encodings: Encodings) -> Any:
-        is_whole = DESCRIPTORS in encodings or "undescribed" not in model["mixes"]
-        weights = model["mixes"]["all" if is_whole else "undescribed"]
-        panel = panel_of(model, keeps_items=bool(model["kept"]))
-        opinions = panel.opinions(model["views"], encodings, model["kept"])
-        mix = model["baseline"] + mixed(weights, opinions)
-        return mix + recalled(target, model["recall"], encodings, mix.shape[1])
-
-    def predict(model: Params, graph: GraphsTuple) -> jax.Array:
+    def predict(self, model: Params, graph: GraphsTuple) -> jax.Array:
         with jax.default_matmul_precision("float32"):
-            return outputs(model, parts.encode(model, jax.tree.map(jax.numpy.asarray, graph)))
+            graph = jax.tree.map(jax.numpy.asarray, graph)
+            return self._outputs(model, self._parts.encode(model, graph))
 
-    def score(state: State, items: Items) -> np.ndarray:
-        encodings = embed(state.model, _as_read(state.model, items.compact()))[0]
-        chunks = (slice(start, start + CHUNK) for start in range(0, len(items), CHUNK))
-        parts = ({name: rows[chunk] for name, rows in encodings.items()} for chunk in chunks)
-        return np.concatenate([outputs(state.model, part) for part in parts])
+    def score(self, state: State, items: Items) -> np.ndarray:
+        encodings = self._embed(state.model, items.compact())[0]
+        chunks = (_cut(encodings, slice(at, at + CHUNK)) for at in range(0, len(items), CHUNK))
+        return np.concatenate([self._outputs(state.model, chunk) for chunk in chunks])
 
-    return Learner(State, learn, predict, score)
+    def novelty(self, state: State, items: Items) -> tuple[np.ndarray, np.ndarray]:
+        likeness = Likeness(self._parts.likeness, _pool_of(state))
+        distances, rows = likeness.nearest(self._embed(state.model, items.compact())[0])
+        return likeness.novelty(distances), likeness.pool.ids[rows]
+
+    def _refilled(
+        self, extras: dict[str, Any], earlier: Pool | None, fresh: Pool, shares: Mapping[str, Share]
+    ) -> tuple[Pool, dict[str, Examples]]:
+        """The items to solve by, and each target's among them. Sets the `quota` in `extras`.
+
+        If that is 0, nothing can be kept, and they are some of the lesson's own.
+        """
+        tallies = extras["targets"]
+
+        def chosen(pools: list[Pool], size: int, most: int | None) -> tuple[Any, ...]:
+            examples = {}
+            for name, tally in tallies.items():
+                own = Examples(**tally["examples"]) if "examples" in tally else None
+                if name in shares:
+                    kept, share = own if len(pools) > 1 else None, shares[name]
+                    own = distinct(kept, share.examples(fresh.hashes), share.outputs.classes)
+                examples[name] = Examples(*np.zeros((4, 0), int)) if own is None else own
+            counted = ((examples[name], tally["counts"]) for name, tally in tallies.items())
+            pool, quota = refilled(pools, counted, size, most)
+            held = {name: own.take(pool.rows(own.hashes) >= 0) for name, own in examples.items()}
+            return pool, held, quota
+
+        pools = [fresh] if earlier is None else [earlier, fresh]
+        pool, examples, extras["quota"] = chosen(pools, self._keep, extras.get("quota"))
+        if not extras["quota"]:
+            classes = sum(len(tally["counts"]) for tally in tallies.values())
+            pool, examples, _ = chosen([fresh], max(PROBES, classes), None)
+        return pool, examples
+
+    def _solved(
+        self,
+        extras: dict[str, Any],
+        model: Params,
+        name: str,
+        outputs: TargetOutputs,
+        held: tuple[Pool, Examples],
+        share: float,
+    ) -> tuple[Params, Info]:
+        """A target's part of the model. Its choices and its check go into `extras`."""
+        (pool, examples), keeps_items = held, extras["quota"] > 0
+        views, rows = self._parts.views(model), pool.rows(examples.hashes)
+        panel = Panel.of(self._settings, views, outputs, keeps_items, self._parts.size_power)
+        probed = _cut(pool.encodings, rows)
+        solved = panel.solved(extras, name, probed, examples, share)
+        mixes = {"all": panel.mix(solved, solved.opinions, panel.usual_weights(solved))}
+        if DESCRIPTORS in panel.views:
+            usual = panel.usual_weights(solved, without=DESCRIPTORS)
+            mixes["undescribed"] = panel.mix(solved, solved.opinions, usual)
+        info = panel.conclude(extras, name, solved, mixes["all"], solved.opinions)
+        recall = remembered(outputs.target, probed, examples) if keeps_items else {}
+        part = panel.part(solved) | {"mixes": mixes, "recall": recall}
+        return self._placed(model, part, rows, len(pool.hashes)), info
+
+    def _placed(self, model: Params, part: Params, rows: np.ndarray, size: int) -> Params:
+        """A target's part, for kept items that move to `rows` of a pool of `size`."""
+        views, weights = self._parts.views(model), part["views"]
+        moved = {name: views[name].readout.placed(own, rows, size) for name, own in weights.items()}
+        return part | {"views": moved}
+
+    def _outputs(self, model: Params, encodings: Encodings) -> Any:
+        parts, outputs = model["targets"], {}
+        opinions = opinions_of(self._parts.views(model), parts, encodings, model["kept"])
+        for name, part in parts.items():
+            is_whole = DESCRIPTORS in encodings or "undescribed" not in part["mixes"]
+            mix = mixed(part["mixes"]["all" if is_whole else "undescribed"], opinions[name])
+            outputs[name] = mix + recalled(target_in(part), part["recall"], encodings, mix.shape[1])
+        return in_columns(parts, outputs)
 
 
-def _first_model(parts: ItemViews, key: jax.Array, graphs: GraphSet) -> Params:
-    def no_rows(width: int) -> Params:
-        return widened(None, np.zeros((0, width), np.float32))
-
-    return {
-        "encoders": parts.fit(key, graphs),
-        "ranges": no_rows(graphs.width) if has_own_scale(graphs) else None,
-        "edge_ranges": no_rows(edge_width(graphs)) if graphs.parents is None else None,
-        "edge_width": np.array(edge_width(graphs), np.float32),
-    }
+def _pool_of(state: State) -> Pool | None:
+    if "pool" not in state.extras:
+        return None
+    pool = Pool(**state.extras["pool"])
+    return pool._replace(encodings=pool.encodings | state.model["kept"])
 
 
-def _widened(model: Params, graphs: GraphSet) -> Params:
-    changed = {}
-    if model["ranges"] is not None:
-        changed["ranges"] = widened(model["ranges"], graphs.features)
-    if graphs.edge_features is not None and model["edge_ranges"] is not None:
-        changed["edge_ranges"] = widened(model["edge_ranges"], graphs.edge_features)
-    return model | changed
-
-
-def _as_read(model: Params, items: Items) -> Items:
-    """`items` with salts as their parents, and no edge features unlike the first lesson's."""
-    graphs, expected = items.graphs.as_parents(), int(model["edge_width"])
-    if edge_width(graphs) != expected:
-        if graphs.adjacency.nnz:
-            notify(
-                f"the first lesson had {expected} edge features, but this data has "
-                f"{edge_width(graphs)}, so its edges count as alike; give it the same columns"
-            )
-        graphs = replace(graphs, edge_features=None)
-    return replace(items, graphs=graphs)
-
-
-def _gathered(stored: Encodings, fresh: Encodings, places: np.ndarray) -> Encodings:
-    """The rows at `places`, which count through the `stored` encodings and then the `fresh`."""
-    if not stored:
-        return {name: rows[places] for name, rows in fresh.items()}
-    gathered = {}
-    for name, rows in stored.items():
-        is_old = places < rows.shape[0]
-        both = rows[places[is_old]], fresh[name][places[~is_old] - rows.shape[0]]
-        is_sparse = any(map(sparse.issparse, both))
-        joined = sparse.vstack(both, format="csr") if is_sparse else np.vstack(both)
-        gathered[name] = joined[np.argsort(np.argsort(~is_old, kind="stable"))]
-    return gathered
+def _cut(encodings: Encodings, rows: Any) -> Encodings:
+    return {name: vectors[rows] for name, vectors in encodings.items()}

@@ -1,8 +1,8 @@
 """The encodings and views of items that bring their own graph: graphs, and nodes of many graphs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, TypeAlias
 
@@ -10,47 +10,61 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from ugcl_jax.errors import notify
 from ugcl_jax.graphs.collection import DESCRIPTORS, GraphSet, Items
 from ugcl_jax.graphs.hashing import mix
 from ugcl_jax.graphs.padded import GraphsTuple, dense_nodes
+from ugcl_jax.graphs.pooling import sum_pool
+from ugcl_jax.graphs.units import UNITS
 from ugcl_jax.methods.closed_form.calibration import ShrinkageRange
-from ugcl_jax.methods.views.panel import Encodings, View
+from ugcl_jax.methods.contract import Purpose, State, key_for
+from ugcl_jax.methods.views.keeping import LEAST_KEPT, Encodings
+from ugcl_jax.methods.views.panel import View
 from ugcl_jax.methods.views.readouts import Kernel, Linear, NaiveBayes
 from ugcl_jax.models.encoders.embedding import Embedder
-from ugcl_jax.models.encoders.ranged_features import PooledFeatures, SurroundingFeatures
+from ugcl_jax.models.encoders.ranged_features import (
+    PooledFeatures,
+    SurroundingFeatures,
+    edge_width,
+    has_own_scale,
+)
 from ugcl_jax.models.encoders.row_features import RowFeatures
 from ugcl_jax.models.encoders.substructures import Substructures, folded
 from ugcl_jax.models.params import Params, as_float32, host_generator
+from ugcl_jax.models.ranges import widened
 from ugcl_jax.models.readouts.kernels import cauchy, tanimoto
 from ugcl_jax.models.readouts.moments import array_module
 
 Embed: TypeAlias = Callable[[Params, Items], tuple[Encodings, np.ndarray]]
 """From a model and K host items to their encodings, and (K,) hashes of their content."""
 
+ATOMS, DRAWN = "atom counts", "atom counts as drawn"
+"""Of a molecule's parent, and of all its parts: only a label that counts those needs them."""
+
 WIDE_SEARCH = ShrinkageRange(1e-8, 10.0)
 USUAL_SEARCH = ShrinkageRange(1e-3, 100.0)
 KERNEL_SEARCH = ShrinkageRange(1e-2, 1.0)
+EMBEDDING_KERNEL = Kernel(KERNEL_SEARCH, cauchy, standardise=True)
+FINGERPRINT_KERNEL = Kernel(KERNEL_SEARCH, tanimoto)
 
 
 class ItemViews(ABC):
-    """What the learner of `item_learner` is made of.
-
-    A `model` holds the `encoders` that `fit` gave, and the `ranges` and `edge_ranges` so far.
-    """
+    """What an `ItemLearner` is made of."""
 
     size_power: ClassVar[float] = 0.0
 
     @property
-    def reads_edge_features(self) -> bool:
-        return True
+    @abstractmethod
+    def likeness(self) -> Mapping[str, Kernel]:
+        """By encoding, the kernels that find an item's nearest kept one."""
 
     @abstractmethod
-    def most_kept(self, keep: int) -> int:
-        """How many items it has a use for, of the `keep` that it may keep."""
+    def kept(self, keep: int) -> int:
+        """How many items it has a use for, given the setting `keep`."""
 
     @abstractmethod
-    def fit(self, key: jax.Array, graphs: GraphSet) -> Params:
-        """The encoders' parameters."""
+    def model(self, state: State, task: Items) -> Params:
+        """The state's model, or a first one, with encoders that are ready for `task`."""
 
     @abstractmethod
     def views(self, model: Params) -> dict[str, View]:
@@ -65,8 +79,38 @@ class ItemViews(ABC):
         """`encode` for the host, which may remember its results."""
 
 
+class RangedViews(ItemViews):
+    """Views whose model holds `encoders` from `fit`, and `ranges` and `edge_ranges` so far."""
+
+    @property
+    def reads_edge_features(self) -> bool:
+        return True
+
+    @abstractmethod
+    def fit(self, key: jax.Array, graphs: GraphSet) -> Params:
+        """The encoders' parameters."""
+
+    def model(self, state: State, task: Items) -> Params:
+        def no_rows(width: int) -> Params:
+            return widened(None, np.zeros((0, width), np.float32))
+
+        graphs = task.graphs
+        model = dict(state.model or {}) or {
+            "encoders": self.fit(key_for(state, Purpose.WEIGHTS), graphs),
+            "ranges": no_rows(graphs.width) if has_own_scale(graphs) else None,
+            "edge_ranges": no_rows(edge_width(graphs)) if graphs.parents is None else None,
+            "edge_width": np.array(edge_width(graphs), np.float32),
+        }
+        if model["ranges"] is not None:
+            model["ranges"] = widened(model["ranges"], graphs.features)
+        has_edges = edge_width(graphs) == model["edge_width"] and model["edge_ranges"] is not None
+        if has_edges and graphs.edge_features is not None:
+            model["edge_ranges"] = widened(model["edge_ranges"], graphs.edge_features)
+        return model
+
+
 @dataclass(frozen=True)
-class GraphViews(ItemViews):
+class GraphViews(RangedViews):
     """Pooled random features and a fingerprint, each read linearly and by a kernel.
 
     Attributes:
@@ -79,8 +123,12 @@ class GraphViews(ItemViews):
     folded_bits: int = 1024
     descriptor_units: int = 256
 
-    def most_kept(self, keep: int) -> int:
-        return keep
+    @property
+    def likeness(self) -> Mapping[str, Kernel]:
+        return {"embedding": EMBEDDING_KERNEL, "substructures": FINGERPRINT_KERNEL}
+
+    def kept(self, keep: int) -> int:
+        return keep * (keep >= LEAST_KEPT)
 
     def fit(self, key: jax.Array, graphs: GraphSet) -> Params:
         encoders = {"embedding": self.embedding.fit(key, graphs)}
@@ -90,20 +138,25 @@ class GraphViews(ItemViews):
             shape = graphs.graph_features.shape[1], self.descriptor_units
             kernel = rng.normal(size=shape) / np.sqrt(shape[0])
             encoders[DESCRIPTORS] = as_float32(kernel=kernel, bias=rng.normal(size=shape[1]) / 2)
-        return encoders
+        # An empty array marks molecules, and is static under jit.
+        return encoders | ({} if graphs.parents is None else as_float32(atoms=np.zeros(0)))
 
     def views(self, model: Params) -> dict[str, View]:
         views = {
             "embedding": View("embedding", Linear(WIDE_SEARCH, standardise=True)),
-            "similar embeddings": View("embedding", Kernel(KERNEL_SEARCH, cauchy, True)),
+            "similar embeddings": View("embedding", EMBEDDING_KERNEL),
             "substructures": View(
                 "substructures", Linear(USUAL_SEARCH), partial(folded, width=self.folded_bits)
             ),
-            "similar substructures": View("substructures", Kernel(KERNEL_SEARCH, tanimoto)),
+            "similar substructures": View("substructures", FINGERPRINT_KERNEL),
         }
         if DESCRIPTORS in model["encoders"]:
             expand = partial(_with_units, model["encoders"][DESCRIPTORS])
             views[DESCRIPTORS] = View(DESCRIPTORS, Linear(USUAL_SEARCH), expand)
+        if "atoms" in model["encoders"]:
+            counts = Linear(WIDE_SEARCH, standardise=True)
+            views[ATOMS] = View(ATOMS, counts, usual=0)
+            views[DRAWN] = View(DRAWN, counts, usual=0, rival=ATOMS)
         return views
 
     def encode(self, model: Params, graph: GraphsTuple) -> Encodings:
@@ -115,12 +168,15 @@ class GraphViews(ItemViews):
         }
         if isinstance(graph.globals, dict) and DESCRIPTORS in graph.globals:
             encodings[DESCRIPTORS] = graph.globals[DESCRIPTORS]
+        if "atoms" in model["encoders"]:
+            encodings |= dict.fromkeys((ATOMS, DRAWN), sum_pool(graph, dense_nodes(graph).nodes))
         return encodings
 
     def embedder(self, mesh: Mesh | None) -> Embed:
         pooled, counted = Embedder(self.embedding, mesh), Embedder(self.substructures, mesh)
 
         def embed(model: Params, items: Items) -> tuple[Encodings, np.ndarray]:
+            drawn, items = items, _as_read(model, items)
             embedded = pooled.embed(_ranged(model, "embedding"), items)
             words = counted.embed(model["encoders"]["substructures"], items).vectors
             encodings = {"embedding": embedded.vectors, "substructures": words}
@@ -129,6 +185,8 @@ class GraphViews(ItemViews):
                 width = len(model["encoders"][DESCRIPTORS]["kernel"])
                 typical = np.zeros((len(items), width), np.float32)
                 encodings[DESCRIPTORS] = typical if given is None else given[items.index]
+            if "atoms" in model["encoders"]:
+                encodings |= {ATOMS: _sums(items), DRAWN: _sums(drawn)}
             # The fingerprint tells apart some graphs that differ only in their cycles.
             salts = mix(np.arange(words.shape[1]))
             return encodings, embedded.hashes + words.astype(np.uint64) @ salts
@@ -137,11 +195,11 @@ class GraphViews(ItemViews):
 
 
 @dataclass(frozen=True)
-class NodeInGraphViews(ItemViews):
+class NodeInGraphViews(RangedViews):
     """Random features of a node with its neighbours, and the node's own features.
 
     Attributes:
-        sample_size: the items that are kept, at most. They only choose shrinkages and weights.
+        sample_size: the items that are kept, at most. They serve choices and novelty.
     """
 
     surroundings: SurroundingFeatures = SurroundingFeatures()  # noqa: RUF009 - it is frozen
@@ -151,8 +209,12 @@ class NodeInGraphViews(ItemViews):
     # F1 counts every false alarm, so the background must weigh as much as it is common.
     size_power = 1.0
 
-    def most_kept(self, keep: int) -> int:
-        return min(keep, self.sample_size)
+    @property
+    def likeness(self) -> Mapping[str, Kernel]:
+        return {"surroundings": EMBEDDING_KERNEL}
+
+    def kept(self, keep: int) -> int:
+        return min(keep, self.sample_size) * (keep >= LEAST_KEPT)
 
     def fit(self, key: jax.Array, graphs: GraphSet) -> Params:
         return {
@@ -177,6 +239,7 @@ class NodeInGraphViews(ItemViews):
         embedder = Embedder(self.surroundings, mesh)
 
         def embed(model: Params, items: Items) -> tuple[Encodings, np.ndarray]:
+            items = _as_read(model, items)
             around = embedder.embed(_ranged(model, "surroundings"), items)
             rows = items.graphs.features[items.index]
             return self._with_own(model, around.vectors, rows), around.hashes
@@ -185,6 +248,25 @@ class NodeInGraphViews(ItemViews):
 
     def _with_own(self, model: Params, around: Any, rows: Any) -> Encodings:
         return {"surroundings": around} | self.own.plain(_ranged(model, "own"), rows)
+
+
+def _as_read(model: Params, items: Items) -> Items:
+    """`items` with salts as their parents, and no edge features unlike the first lesson's."""
+    graphs, expected = items.graphs.as_parents(), int(model["edge_width"])
+    if edge_width(graphs) != expected:
+        if graphs.adjacency.nnz:
+            notify(
+                f"the first lesson had {expected} edge features, but this data has "
+                f"{edge_width(graphs)}, so its edges count as alike; give it the same columns"
+            )
+        graphs = replace(graphs, edge_features=None)
+    return replace(items, graphs=graphs)
+
+
+def _sums(items: Items) -> np.ndarray:
+    """(K, F) the sum of each graph's node features."""
+    means = UNITS[items.scenario].mean_features(items)
+    return (means * items.graphs.sizes[items.index, None]).astype(np.float32)
 
 
 def _ranged(model: Params, encoder: str) -> Params:

@@ -1,14 +1,22 @@
 """Chooses the items to keep: by content hash and evenly by class, so in no order of lessons."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from scipy import sparse
 
 from ugcl_jax.graphs.hashing import mix, text_hashes
 
+Encodings: TypeAlias = dict[str, Any]
+"""By name, (K, D) vectors of the same K items."""
+
+LEAST_KEPT = 32
+"""Fewer items than this would choose worse than a lesson's own do, and none is kept."""
+
 
 class Examples(NamedTuple):
-    """K distinct labelled items.
+    """K distinct items with a label of one target.
 
     Attributes:
         hashes: (K,) of their content.
@@ -26,34 +34,105 @@ class Examples(NamedTuple):
         return Examples._make(column[chosen] for column in self)
 
 
-def distinct(
-    earlier: Examples | None, later: Examples, classes: tuple[str, ...]
-) -> tuple[Examples, np.ndarray]:
-    """The examples of both, each once, in an order that their content and labels decide.
+class Pool(NamedTuple):
+    """M items, each held once for all the targets that it has.
 
-    Returns:
-        The examples, and where each first stands in `earlier` followed by `later`.
+    Attributes:
+        hashes: (M,) of their content; sorted, once `refilled` has chosen them.
+        ids: (M,) the user's.
+        weights: (M,) how many taught items each stands for.
+    """
+
+    hashes: np.ndarray
+    ids: np.ndarray
+    weights: np.ndarray
+    encodings: Encodings
+
+    def rows(self, hashes: np.ndarray) -> np.ndarray:
+        """Where each of `hashes` stands, or -1."""
+        return positions(self.hashes, hashes)
+
+
+def positions(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The place of each of `values` in a sorted array, or -1."""
+    if not len(ordered):
+        return np.full(len(values), -1)
+    places = np.searchsorted(ordered, values).clip(max=len(ordered) - 1)
+    return np.where(ordered[places] == values, places, -1)
+
+
+def distinct(earlier: Examples | None, later: Examples, classes: tuple[str, ...]) -> Examples:
+    """The examples of both, each once, in an order that their content decides.
+
+    The order of items is the same for every target, so that targets keep the same items.
     """
     joined = later
     if earlier is not None:
         joined = Examples._make(map(np.concatenate, zip(earlier, later, strict=True)))
     # Class numbers depend on the order of lessons, and names do not.
     labels = text_hashes(classes)[joined.groups] if classes else joined.codes.view(np.uint64)
-    keys = mix(mix(joined.hashes) + labels)
-    _, first, which = np.unique(keys, return_index=True, return_inverse=True)
-    return joined.take(first)._replace(copies=np.bincount(which, joined.copies)), first
+    pairs = np.c_[mix(joined.hashes), labels]
+    _, first, which = np.unique(pairs, axis=0, return_index=True, return_inverse=True)
+    return joined.take(first)._replace(copies=np.bincount(which.ravel(), joined.copies))
 
 
-def evenly(groups: np.ndarray, size: int, most: int | None = None) -> tuple[np.ndarray, int]:
+def evenly(groups: np.ndarray, size: int) -> np.ndarray:
     """The positions of at most `size` items: in each of the (K,) `groups`, the first so many.
 
-    Returns:
-        The positions in order, and that quota, which `most` bounds. Room that a small class
-        leaves goes to the others.
+    Room that a small class leaves goes to the others.
     """
-    order = np.argsort(groups, kind="stable")
-    ranks = np.empty(len(groups), int)
+    ranks = _ranks(groups)
+    return np.flatnonzero(ranks < _quota(ranks, size))
+
+
+def refilled(
+    pools: list[Pool], targets: Iterable[tuple[Examples, np.ndarray]], size: int, most: int | None
+) -> tuple[Pool, int]:
+    """At most `size` of the items in `pools`: for each class of each target, the first so many.
+
+    Args:
+        pools: the items kept so far, if any, and then a lesson's.
+        targets: for each, its examples and the (C,) counts of all its taught items.
+        size: see above.
+        most: the quota of the lesson before. What it has let go cannot come back.
+
+    Returns:
+        The pool, and the quota of a class.
+    """
+    hashes, first = np.unique(np.concatenate([p.hashes for p in pools]), return_index=True)
+    ranks, weights, held = np.full(len(hashes), np.iinfo(int).max), np.full(len(hashes), np.inf), []
+    for examples, counts in targets:
+        rows = positions(hashes, examples.hashes)
+        held.append((examples.take(rows >= 0), rows[rows >= 0], counts))
+        np.minimum.at(ranks, rows[rows >= 0], _ranks(held[-1][0].groups))
+    quota = min(_quota(ranks, size), size if most is None else most)
+    is_kept = ranks < quota
+    for examples, rows, counts in held:
+        kept = np.bincount(examples.groups, examples.copies * is_kept[rows], len(counts))
+        np.minimum.at(weights, rows, examples.copies * (counts / kept.clip(min=1))[examples.groups])
+    places, ids = first[is_kept], np.concatenate([pool.ids for pool in pools])
+    encodings = {
+        name: _gathered([pool.encodings[name] for pool in pools], places)
+        for name in pools[-1].encodings
+    }
+    return Pool(hashes[is_kept], ids[places], weights[is_kept], encodings), quota
+
+
+def _ranks(groups: np.ndarray) -> np.ndarray:
+    order, ranks = np.argsort(groups, kind="stable"), np.empty(len(groups), int)
     ranks[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
-    quota = size if len(groups) <= size else int(np.partition(ranks, size)[size])
-    quota = quota if most is None else min(quota, most)
-    return np.flatnonzero(ranks < quota), quota
+    return ranks
+
+
+def _quota(ranks: np.ndarray, size: int) -> int:
+    return size if len(ranks) <= size else int(np.partition(ranks, size)[size])
+
+
+def _gathered(tables: list[Any], places: np.ndarray) -> Any:
+    """The rows at `places`, which count through one table after the other."""
+    ends = np.cumsum([table.shape[0] for table in tables])
+    owners = np.searchsorted(ends, places, side="right")
+    parts = [t[places[owners == at] - ends[at] + t.shape[0]] for at, t in enumerate(tables)]
+    is_sparse = any(map(sparse.issparse, parts))
+    joined = sparse.vstack(parts, format="csr") if is_sparse else np.vstack(parts)
+    return joined[np.argsort(np.argsort(owners, kind="stable"))]

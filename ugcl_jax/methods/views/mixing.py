@@ -28,6 +28,7 @@ DEEPEST_VETO = 8.0
 SHARE_POWERS = (0.0, 0.25, 0.5)
 """Ridge outputs are divided by the class's share to one of these powers."""
 
+CLEAR_GAIN = 0.7
 NEWTON_STEPS = 30
 
 
@@ -37,6 +38,10 @@ class Mixer(ABC):
     @abstractmethod
     def loss(self, outputs: np.ndarray, examples: Examples) -> float:
         """What a view's shrinkage should make least."""
+
+    @abstractmethod
+    def is_clearly_less(self, loss: float, other: float) -> bool:
+        """Whether one `loss` is less than another by more than chance would make it."""
 
     @abstractmethod
     def calibration(
@@ -63,6 +68,9 @@ class ClassMixer(Mixer):
 
     def loss(self, outputs: np.ndarray, examples: Examples) -> float:
         return least_brier(outputs, examples.groups, _balance(examples))[0]
+
+    def is_clearly_less(self, loss: float, other: float) -> bool:
+        return loss < CLEAR_GAIN * other - 0.02
 
     def calibration(
         self, outputs: np.ndarray, examples: Examples, shares: np.ndarray | None
@@ -116,6 +124,9 @@ class NumberMixer(Mixer):
     def loss(self, outputs: np.ndarray, examples: Examples) -> float:
         errors = outputs[:, 0] - examples.codes
         return float(np.log(np.abs(errors - errors.mean()).mean() + 1e-30))
+
+    def is_clearly_less(self, loss: float, other: float) -> bool:
+        return bool(loss < other + np.log(CLEAR_GAIN))
 
     def calibration(
         self, outputs: np.ndarray, examples: Examples, shares: np.ndarray | None

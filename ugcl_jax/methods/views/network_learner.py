@@ -4,7 +4,7 @@ Its statistics are of the nodes' own features. The graph enters only when opinio
 labels are spread over it, so nothing that is stored goes stale.
 """
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,20 +15,28 @@ from ugcl_jax.errors import notify
 from ugcl_jax.graphs.collection import Features, Items
 from ugcl_jax.graphs.padded import GraphsTuple, dense_nodes
 from ugcl_jax.methods.contract import Info, Learner, Purpose, State, check_scenario, key_for
+from ugcl_jax.methods.labelling import labelling_of
 from ugcl_jax.methods.settings import Settings
-from ugcl_jax.methods.targets import target_of
 from ugcl_jax.methods.views import spreading, taught_nodes
-from ugcl_jax.methods.views.item_views import USUAL_SEARCH
-from ugcl_jax.methods.views.keeping import Examples, distinct, evenly
-from ugcl_jax.methods.views.panel import Encodings, Panel, Solved, View, influences, mixed
+from ugcl_jax.methods.views.item_views import EMBEDDING_KERNEL, USUAL_SEARCH
+from ugcl_jax.methods.views.keeping import (
+    LEAST_KEPT,
+    Encodings,
+    Examples,
+    Pool,
+    distinct,
+    evenly,
+    refilled,
+)
+from ugcl_jax.methods.views.network_outputs import NetworkOutputs
+from ugcl_jax.methods.views.novelty import Likeness, share_below, strangeness
+from ugcl_jax.methods.views.panel import Panel, Solved, View, in_columns, opinions_of
 from ugcl_jax.methods.views.readouts import Linear, NaiveBayes
-from ugcl_jax.methods.views.spreading import LABEL_LOGITS, PATTERN, Spread, at_hops
-from ugcl_jax.methods.views.tally import CHUNK, baseline, examples_of, tallied
-from ugcl_jax.models.encoders.ranged_features import has_own_scale
+from ugcl_jax.methods.views.spreading import Neighbours, Spread
+from ugcl_jax.methods.views.tally import CHUNK, Share, tallied
+from ugcl_jax.methods.views.taught_nodes import Roll
 from ugcl_jax.models.encoders.row_features import RowFeatures
 from ugcl_jax.models.params import Params, as_float32
-from ugcl_jax.models.ranges import widened
-from ugcl_jax.models.readouts.moments import array_module
 
 VIEWS = {
     "units": View("units", Linear(USUAL_SEARCH)),
@@ -37,8 +45,8 @@ VIEWS = {
     "words": View("words", NaiveBayes(USUAL_SEARCH)),
 }
 
-FOLDS = 10
-"""Labels cannot be left out one by one, so a tenth of them at most is hidden at a time."""
+LEAST_USUAL = 20
+"""With fewer kept nodes in a graph, novelty goes by the nodes' own features alone."""
 
 
 @dataclass(frozen=True)
@@ -49,170 +57,208 @@ class NetworkViews:
         hops: how far the views' opinions are spread.
         label_hops: how far the labels are.
         probes: at most so many taught nodes choose the shrinkages and weights.
+        sample_size: the nodes whose vectors are kept, at most. They only serve novelty.
     """
 
     own: RowFeatures = RowFeatures()  # noqa: RUF009 - it is frozen
     hops: int = 2
     label_hops: int = 3
     probes: int = 8192
+    sample_size: int = 2048
 
 
 class NetworkLearner:
     """The functions of the learner. `learn` finds the earlier nodes again in the task's graph."""
 
     def __init__(self, settings: Settings, parts: NetworkViews) -> None:
-        self._parts, self._settings, self._target = parts, settings, target_of(settings)
-        able = {name: v for name, v in VIEWS.items() if v.readout.suits(self._target, False)}
-        self._panel = Panel(able, self._target, settings.shrinkage)
+        self._parts, self._settings, self._labelling = parts, settings, labelling_of(settings)
 
     def learner(self) -> Learner:
-        return Learner(State, self.learn, self.predict, self.score)
+        return Learner(State, self.learn, self.predict, self.score, novelty=self.novelty)
 
     def learn(self, state: State, task: Items) -> tuple[State, Info]:
         check_scenario(self._settings.scenario, task)
         model, features = self._widened_model(state, task), task.graphs.features
-        state, codes = tallied(state, task, self._target)
-        extras, count = dict(state.extras), len(state.extras["counts"])
-        for start in range(0, len(task), CHUNK):
-            chunk = slice(start, start + CHUNK)
-            encodings = self._encoded(model, features[task.index[chunk]])
-            statistics = self._panel.updated(extras["statistics"], encodings, codes[chunk], count)
-            extras["statistics"] = statistics
 
-        hashes = taught_nodes.node_hashes(task)
-        earlier = Examples(**extras["taught"]) if "taught" in extras else None
-        fresh = examples_of(hashes[task.index], codes, self._target)
-        taught = distinct(earlier, fresh, state.classes)[0]
-        nodes = taught_nodes.located(taught, hashes)
-        present, nodes = taught.take(nodes >= 0), nodes[nodes >= 0]
-        chosen = evenly(present.groups, max(self._parts.probes, count))[0]
-        share = present.copies.sum() / extras["counts"].sum()
-        encodings = self._encoded(model, features[nodes[chosen]])
-        solved = self._panel.solved(extras, encodings, present.take(chosen), share)
+        def encoded(chunk: slice) -> Encodings:
+            return self._encoded(model, features[task.index[chunk]])
 
-        model |= {"views": solved.weights, "baseline": baseline(state)}
-        if self._settings.keep:
-            extras["taught"] = taught._asdict()
-            model["taught"] = taught_nodes.register(nodes, present.codes, features) | as_float32(
-                density=len(nodes) / len(hashes),
-                masses=np.sqrt(extras["counts"].mean() / extras["counts"]),
+        state, shares = tallied(state, task, self._labelling, VIEWS, encoded)
+        extras, targets, solutions, infos = state.extras, dict(model["targets"]), {}, {}
+        roll, found = taught_nodes.with_lesson(_roll_of(state), task)
+        examples = _examples(extras["targets"], shares, roll, task)
+        for name, share in shares.items():
+            panel = Panel.of(self._settings, VIEWS, share.outputs, keeps_items=False)
+            solved, nodes = self._solved(
+                extras, model, panel, name, task, examples[name], roll, found
             )
-        probes = chosen[solved.usable]
-        model["mixes"], views = self._mixes(model, task, solved, nodes, probes)
-        extras["choices"] = solved.choices.made
-        info = solved.info | {"views": views, "unsettled": 0}
-        return replace(state, model=model, extras=extras), info
+            targets[name] = panel.part(solved)
+            solutions[name] = panel, solved, nodes
+        if self._settings.keep:
+            model["taught"], extras["roll"] = taught_nodes.register(roll), roll._asdict()
+            for name, tally in extras["targets"].items():
+                tally["examples"], rows = examples[name]._asdict(), roll.rows(examples[name].hashes)
+                taught = as_float32(
+                    density=np.sum(found[rows] >= 0) / task.graphs.node_count,
+                    masses=np.sqrt(tally["counts"].mean() / tally["counts"]),
+                )
+                # A target that this lesson leaves alone keeps what its weights were chosen with.
+                taught |= targets[name].get("taught", {})
+                taught |= as_float32(rows=rows, codes=examples[name].codes)
+                targets[name] = targets[name] | {"taught": taught}
+            self._keep_sample(extras, model, task, examples)
+
+        spread = spreading.host_spread(task.graphs)
+        own = self._own_opinions(model, {name: targets[name] for name in shares}, features)
+        for name, (panel, solved, probes) in solutions.items():
+            outputs = self._network(targets[name], spread, own[name], found)
+            present = int(np.sum(found[roll.rows(examples[name].hashes)] >= 0))
+            mixes, opinions = outputs.mixes(panel, solved, probes, present)
+            weights = mixes["all" if self._settings.keep else "features"]
+            infos[name] = panel.conclude(extras, name, solved, weights, opinions)
+            targets[name] |= {"mixes": mixes}
+        state = replace(state, model=model | {"targets": targets})
+        return state, self._labelling.info(infos) | {"unsettled": 0}
 
     def predict(self, model: Params, graph: GraphsTuple) -> jax.Array:
         model, graph = jax.tree.map(jax.numpy.asarray, (model, dense_nodes(graph)))
         with jax.default_matmul_precision("float32"):
-            own = self._panel.opinions(model["views"], self._encoded(model, graph.nodes), {})
-            labels = self._registered(model, graph.nodes)
-            return self._outputs(model, spreading.padded_spread(graph), own, labels, slice(None))
+            own = opinions_of(VIEWS, model["targets"], self._encoded(model, graph.nodes), {})
+            found = _registered(model, graph.nodes)
+            return self._outputs(model, spreading.padded_spread(graph), own, found, slice(None))
 
     def score(self, state: State, items: Items) -> np.ndarray:
-        model, graphs = state.model, items.graphs
-        if "taught" in model and taught_nodes.has_ids(items):
-            taught = Examples(**state.extras["taught"])
-            labels = taught_nodes.located(taught, taught_nodes.node_hashes(items)), taught.codes
-        else:
-            labels = self._registered(model, graphs.features)
-        own = self._own_opinions(model, graphs.features)
-        return self._outputs(model, spreading.host_spread(graphs), own, labels, items.index)
+        model, spread = state.model, spreading.host_spread(items.graphs)
+        own = self._own_opinions(model, model["targets"], items.graphs.features)
+        return self._outputs(model, spread, own, _found(state, items), items.index)
+
+    def novelty(self, state: State, items: Items) -> tuple[np.ndarray, np.ndarray]:
+        pool = Pool(**state.extras["pool"]) if "pool" in state.extras else None
+        likeness, count = Likeness({"units": EMBEDDING_KERNEL}, pool), items.graphs.node_count
+        found, pool = _found(state, items), likeness.pool
+        kept = np.r_[found, -1][Roll(**state.extras["roll"]).rows(pool.hashes)]
+        own = np.full(count + 1, -1)
+        own[kept] = np.arange(len(kept))
+        distances, rows = np.zeros(count), np.zeros(count, int)
+        for chunk in (slice(at, min(at + CHUNK, count)) for at in range(0, count, CHUNK)):
+            encodings = self._encoded(state.model, items.graphs.features[chunk])
+            distances[chunk], rows[chunk] = likeness.nearest(encodings, own[chunk])
+        ids, usual = pool.ids[rows[items.index]], kept[kept >= 0]
+        if len(usual) < LEAST_USUAL:
+            return likeness.novelty(distances[items.index]), ids
+        is_taught = np.isin(np.arange(count), found)
+        strange = strangeness(Neighbours(items.graphs), distances, is_taught, usual)
+        return share_below(strange[items.index], strange[usual], pool.weights[kept >= 0]), ids
 
     def _widened_model(self, state: State, task: Items) -> Params:
         """Ranges come from all the graph's nodes, and so not from the order of its lessons."""
-        graphs = task.graphs
-        if state.model is not None:
-            ranges = state.model["ranges"] and widened(state.model["ranges"], graphs.features)
-            return {"encoder": state.model["encoder"], "ranges": ranges}
-        if graphs.has_edge_data:
-            notify("in one large graph, analytic reads the edges' weights and not their features")
-        return {
-            "encoder": self._parts.own.fit(key_for(state, Purpose.WEIGHTS), graphs),
-            "ranges": widened(None, graphs.features) if has_own_scale(graphs) else None,
-        }
+        graphs, model = task.graphs, state.model
+        if model is None:
+            if graphs.has_edge_data:
+                notify(
+                    "in one large graph, analytic reads the edges' weights and not their features"
+                )
+            key = key_for(state, Purpose.WEIGHTS)
+            model = {"encoder": self._parts.own.fit(key, graphs), "targets": {}}
+        return model | self._parts.own.widened(model, graphs)
 
     def _encoded(self, model: Params, rows: Any) -> Encodings:
-        return self._parts.own.apply(model["encoder"] | {"ranges": model["ranges"]}, rows)
+        ranges = {key: model[key] for key in ("ranges", "leading_ranges")}
+        return self._parts.own.apply(model["encoder"] | ranges, rows)
 
-    def _own_opinions(self, model: Params, features: Features) -> dict[str, np.ndarray]:
+    def _solved(
+        self,
+        extras: dict[str, Any],
+        model: Params,
+        panel: Panel,
+        name: str,
+        task: Items,
+        examples: Examples,
+        roll: Roll,
+        found: np.ndarray,
+    ) -> tuple[Solved, np.ndarray]:
+        """A target's views, and the nodes of their probes.
+
+        Only a node that still has the features that it was taught with can be left out.
+        """
+        nodes, counts = found[roll.rows(examples.hashes)], extras["targets"][name]["counts"]
+        is_same = (nodes >= 0) & (taught_nodes.node_hashes(task, nodes) == examples.hashes)
+        present, nodes = examples.take(is_same), nodes[is_same]
+        chosen = evenly(present.groups, max(self._parts.probes, len(counts)))
+        encodings = self._encoded(model, task.graphs.features[nodes[chosen]])
+        share = present.copies.sum() / counts.sum()
+        solved = panel.solved(extras, name, encodings, present.take(chosen), share)
+        return solved, nodes[chosen[solved.usable]]
+
+    def _keep_sample(
+        self, extras: dict[str, Any], model: Params, task: Items, examples: Mapping[str, Examples]
+    ) -> None:
+        """Refill the `pool` in `extras`. Only the nodes that enter it are encoded."""
+        if self._settings.keep < LEAST_KEPT:
+            return
+        hashes, size = taught_nodes.node_hashes(task, task.index), self._parts.sample_size
+        fresh = Pool(hashes, task.item_ids(), np.ones(len(task)), {"nodes": task.index[:, None]})
+        pools, earlier = [fresh], Pool(**extras["pool"]) if "pool" in extras else None
+        if earlier is not None:
+            pools.insert(
+                0, earlier._replace(encodings={"nodes": np.full((len(earlier.ids), 1), -1)})
+            )
+        counted = ((examples[name], tally["counts"]) for name, tally in extras["targets"].items())
+        pool, extras["quota"] = refilled(
+            pools, counted, min(self._settings.keep, size), extras.get("quota")
+        )
+        nodes = pool.encodings["nodes"][:, 0]
+        units = self._encoded(model, task.graphs.features[nodes])["units"].astype(np.float32)
+        if earlier is not None:
+            units[nodes < 0] = earlier.encodings["units"][earlier.rows(pool.hashes[nodes < 0])]
+        extras["pool"] = pool._replace(encodings={"units": units})._asdict()
+
+    def _own_opinions(
+        self, model: Params, targets: Params, features: Features
+    ) -> dict[str, dict[str, np.ndarray]]:
         chunks = (features[start : start + CHUNK] for start in range(0, features.shape[0], CHUNK))
-        parts = [self._panel.opinions(model["views"], self._encoded(model, c), {}) for c in chunks]
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        parts = [opinions_of(VIEWS, targets, self._encoded(model, rows), {}) for rows in chunks]
+        return {
+            name: {view: np.concatenate([part[name][view] for part in parts]) for view in views}
+            for name, views in parts[0].items()
+        }
 
-    def _registered(self, model: Params, features: Any) -> Any:
-        if "taught" not in model:
-            return None
-        return taught_nodes.registered(model["taught"], features), model["taught"]["codes"]
+    def _network(self, part: Params, spread: Spread, own: Any, found: Any) -> NetworkOutputs:
+        nodes = found[part["taught"]["rows"].astype(np.int32)] if "taught" in part else None
+        return NetworkOutputs(part, spread, own, nodes, self._parts.hops, self._parts.label_hops)
 
-    def _outputs(
-        self, model: Params, spread: Spread, own: dict[str, Any], labels: Any, wanted: Any
-    ) -> Any:
-        """A node that no taught label reaches has weights that were chosen without any."""
-        smoothed = spreading.smoothed(spread, own, self._parts.hops)
-        opinions = {name: values[wanted] for name, values in smoothed}
-        outputs = mixed(model["mixes"]["features"], opinions)
-        if labels is not None:
-            heard, is_reached = self._label_opinions(model, spread, own, labels, wanted)
-            with_labels = mixed(model["mixes"]["all"], opinions | heard)
-            outputs = array_module(outputs).where(is_reached, with_labels, outputs)
-        return model["baseline"] + outputs
+    def _outputs(self, model: Params, spread: Spread, own: Any, found: Any, wanted: Any) -> Any:
+        parts = model["targets"]
+        each = {name: self._network(part, spread, own[name], found) for name, part in parts.items()}
+        return in_columns(parts, {name: network.of(wanted) for name, network in each.items()})
 
-    def _label_opinions(
-        self, model: Params, spread: Spread, own: dict[str, Any], labels: Any, wanted: Any
-    ) -> tuple[dict[str, Any], Any]:
-        """What `labels`, as nodes and codes, say of the `wanted` ones, and whether any arrives."""
-        taught, (nodes, codes) = model["taught"], labels
-        logits: Any = sum(own.values()) / len(own)
-        goals = self._target.goals(codes, logits.shape[1]) - model["baseline"]
-        masses = taught["masses"][self._target.groups(codes)][:, None]
-        xp = array_module(goals, masses)
-        rows = xp.hstack([goals, masses, xp.ones_like(masses)])
-        table = taught_nodes.label_table(nodes, rows, len(logits))
-        table = table / xp.maximum(table[:, -1:], 1)
-        goals, masses, hops = table[:, :-2], table[:, -2:-1], self._parts.label_hops
-        opinions, is_reached = {}, False
-        for name, means, arrives in spreading.spread_labels(
-            spread, goals, masses, taught["density"], hops
-        ):
-            opinions[name], is_reached = means[wanted], is_reached | arrives[wanted]
-        if not self._target.is_numeric:
-            centred = {name: v - v.mean(axis=1, keepdims=True) for name, v in opinions.items()}
-            opinions = {name: LABEL_LOGITS * values for name, values in centred.items()}
-            opinions[PATTERN] = spreading.label_pattern(spread, goals, logits)[wanted]
-        return opinions, is_reached
 
-    def _mixes(
-        self, model: Params, task: Items, solved: Solved, nodes: np.ndarray, probes: np.ndarray
-    ) -> tuple[Params, dict[str, float]]:
-        """The weights without labels and with them. `probes` are positions in `nodes`."""
-        spread, wanted = spreading.host_spread(task.graphs), nodes[probes]
-        own = self._own_opinions(model, task.graphs.features)
-        for name, values in own.items():
-            values[wanted] = solved.opinions[name]
-        smoothed = spreading.smoothed(spread, own, self._parts.hops)
-        opinions = {name: values[wanted] for name, values in smoothed}
-        usual = dict.fromkeys(opinions, 1 / len(opinions))
-        mixes = {"features": self._panel.mix(solved, opinions, usual)}
-        if "taught" in model:
-            for fold, heard in self._hidden_in_turn(model, spread, own, nodes, probes):
-                for name, values in heard.items():
-                    opinions.setdefault(name, np.zeros((len(probes), values.shape[1])))
-                    opinions[name][fold] = values
-            hops = range(1, self._parts.label_hops + 1)
-            usual = dict.fromkeys(opinions, 0.0) | usual
-            usual |= {at_hops("labels", hop): 1 / len(hops) for hop in hops}
-            mixes["all"] = self._panel.mix(solved, opinions, usual)
-        return mixes, influences(mixes.get("all", mixes["features"]), opinions)
+def _roll_of(state: State) -> Roll | None:
+    return Roll(**state.extras["roll"]) if "roll" in state.extras else None
 
-    def _hidden_in_turn(
-        self, model: Params, spread: Spread, own: dict[str, Any], nodes: Any, probes: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:
-        """Folds of the probes, each with what the labels of all other nodes say of it."""
-        folds = max(-(-FOLDS * len(probes) // len(nodes)), 1)
-        for fold in np.array_split(np.arange(len(probes)), folds):
-            hidden = nodes[probes[fold]]
-            shown = np.where(np.isin(nodes, hidden), -1, nodes)
-            codes = model["taught"]["codes"]
-            yield fold, self._label_opinions(model, spread, own, (shown, codes), hidden)[0]
+
+def _examples(
+    tallies: Mapping[str, Any], shares: Mapping[str, Share], roll: Roll, task: Items
+) -> dict[str, Examples]:
+    """By target, its kept labels of the nodes on the `roll`, with the task's."""
+    hashes, examples = taught_nodes.node_hashes(task, task.index), {}
+    for name, tally in tallies.items():
+        if "examples" in tally:
+            kept = Examples(**tally["examples"])
+            examples[name] = kept.take(roll.rows(kept.hashes) >= 0)
+        if name in shares:
+            fresh, classes = shares[name].examples(hashes), shares[name].outputs.classes
+            examples[name] = distinct(examples.get(name), fresh, classes)
+    return examples
+
+
+def _registered(model: Params, features: Any) -> Any:
+    return taught_nodes.registered(model["taught"], features) if "taught" in model else None
+
+
+def _found(state: State, items: Items) -> Any:
+    """(M,) the node that each taught one is, or -1; None if no label is kept."""
+    roll = _roll_of(state)
+    if roll is not None and taught_nodes.has_ids(items):
+        return taught_nodes.located(roll, items)
+    return _registered(state.model, items.graphs.features)

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ugcl_jax.methods.checks import HeldOut, checked
 from ugcl_jax.methods.closed_form.calibration import (
     DEFAULT_SHRINKAGE,
     LEAST_PROBES,
@@ -13,26 +14,31 @@ from ugcl_jax.methods.closed_form.calibration import (
     least_shrinkage,
 )
 from ugcl_jax.methods.contract import Info
-from ugcl_jax.methods.targets import Target
-from ugcl_jax.methods.views.keeping import Examples
+from ugcl_jax.methods.labelling import PLAIN, TargetOutputs
+from ugcl_jax.methods.settings import ShrinkageSettings
+from ugcl_jax.methods.targets import CLASSES, NUMBER, Target
+from ugcl_jax.methods.views.keeping import Encodings, Examples
 from ugcl_jax.methods.views.mixing import MIXERS, share_factors
-from ugcl_jax.methods.views.readouts import Evidence, Linear, Readout, Statistics
+from ugcl_jax.methods.views.readouts import Evidence, Linear, Readout
 from ugcl_jax.models.params import Params, as_float32
-
-Encodings: TypeAlias = dict[str, Any]
-"""By name, (K, D) vectors of the same K items."""
+from ugcl_jax.models.readouts.moments import array_module
 
 
 class View(NamedTuple):
     """A readout of one of the encodings, after a jittable `transform` of it.
 
     Its `usual` weight, relative to the other views', holds until there are items to choose by.
+    A view with a `rival` enters the mix only where it is clearly better than that one.
     """
 
     encoding: str
     readout: Readout
     transform: Callable[[Any], Any] = lambda vectors: vectors
     usual: float = 1.0
+    rival: str = ""
+
+    def vectors(self, encodings: Encodings) -> Any:
+        return self.transform(encodings[self.encoding])
 
 
 class Choices:
@@ -60,7 +66,7 @@ class Solved(NamedTuple):
     """By view, the weights and the (K, C) opinions of the K `probes`, each left out in turn.
 
     The probes are the `usable` examples: those whose class has others. The (C,) `counts` are of all
-    taught items.
+    taught items, and `mean` is that of a number.
     """
 
     weights: dict[str, Params]
@@ -68,6 +74,7 @@ class Solved(NamedTuple):
     probes: Examples
     usable: np.ndarray
     counts: np.ndarray
+    mean: float
     choices: Choices
     info: Info
 
@@ -80,60 +87,98 @@ class Panel:
     """
 
     views: Mapping[str, View]
-    target: Target
+    outputs: TargetOutputs
     shrinkage: float | str
     size_power: float = 0.0
 
-    def usual_weights(self, without: str = "") -> dict[str, float]:
-        """By view, summing to 1."""
-        usual = {name: view.usual for name, view in self.views.items() if name != without}
+    @classmethod
+    def of(
+        cls,
+        settings: ShrinkageSettings,
+        views: Mapping[str, View],
+        outputs: TargetOutputs,
+        keeps_items: bool,
+        size_power: float = 0.0,
+    ) -> "Panel":
+        """With those of `views` that can serve the target."""
+        able = {
+            k: view for k, view in views.items() if view.readout.suits(outputs.target, keeps_items)
+        }
+        return cls(able, outputs, settings.shrinkage, size_power)
+
+    @property
+    def target(self) -> Target:
+        return self.outputs.target
+
+    def usual_weights(self, solved: Solved, without: str = "") -> dict[str, float]:
+        """For each view that enters the mix, summing to 1."""
+        mixer = MIXERS[self.target]
+
+        def enters(name: str, rival: str) -> bool:
+            def wins() -> bool:
+                losses = (mixer.loss(solved.opinions[key], solved.probes) for key in (name, rival))
+                return mixer.is_clearly_less(*losses)
+
+            return not rival or solved.choices.settle(f"entry of {name}", wins, 0) > 0.5
+
+        views = {name: view for name, view in self.views.items() if name != without}
+        usual = {name: view.usual for name, view in views.items() if enters(name, view.rival)}
         return {name: weight / sum(usual.values()) for name, weight in usual.items()}
 
-    def updated(
-        self, statistics: dict[str, Statistics], encodings: Encodings, codes: np.ndarray, count: int
-    ) -> dict[str, Statistics]:
-        """Each view's `statistics` with more items, whose labels are `codes`."""
-        return {
-            name: view.readout.updated(
-                statistics.get(name, {}), _vectors(view, encodings), codes, self.target, count
-            )
-            for name, view in self.views.items()
-        }
-
     def solved(
-        self, extras: dict[str, Any], encodings: Encodings, examples: Examples, share: float
+        self,
+        extras: dict[str, Any],
+        name: str,
+        encodings: Encodings,
+        examples: Examples,
+        share: float,
     ) -> Solved:
         """Every view, with its shrinkage and temperature chosen on some taught `examples`.
 
         Args:
-            extras: with the `statistics`, the (C,) `counts` of items, and earlier `choices`.
+            extras: as `tallied` leaves them.
+            name: the target's.
             encodings: of the examples.
             examples: those to leave out.
             share: of all taught items, those that the examples stand for.
         """
-        counts = extras["counts"]
+        tally = extras["targets"][name]
+        counts = tally["counts"]
         usable = counts[examples.groups] > examples.copies
         probes, has_rivals = examples.take(usable), self.target.is_numeric or len(counts) > 1
-        choices = Choices(extras["choices"], share, has_rivals and usable.sum() >= LEAST_PROBES)
+        choices = Choices(tally["choices"], share, has_rivals and usable.sum() >= LEAST_PROBES)
         weights, opinions, infos = {}, {}, []
-        for name, view in self.views.items():
-            statistics, vectors = extras["statistics"][name], _vectors(view, encodings)
-            evidence = Evidence(self.target, statistics, vectors, examples, usable, len(counts))
-            weights[name], opinions[name], info = self._solved(name, evidence, choices)
+        for key, view in self.views.items():
+            sums = tally["statistics"].get(key, {}), extras["shared"][key]
+            vectors = view.vectors(encodings)
+            evidence = Evidence(self.target, *sums, vectors, examples, usable, len(counts))
+            weights[key], opinions[key], info = self._solved(key, evidence, choices)
             infos.append(info)
-        return Solved(weights, opinions, probes, usable, counts, choices, infos[0])
+        mean = tally["total"] / counts.sum()
+        return Solved(weights, opinions, probes, usable, counts, mean, choices, infos[0])
 
-    def opinions(
-        self, weights: dict[str, Params], encodings: Encodings, kept: Encodings
-    ) -> dict[str, Any]:
-        """(K, C) for each view whose encoding is given. Jittable."""
-        opinions = {}
-        for name, view in self.views.items():
-            if view.encoding in encodings:
-                vectors, own = _vectors(view, encodings), weights[name]
-                outputs = view.readout.apply(own, vectors, kept.get(view.encoding))
-                opinions[name] = MIXERS[self.target].opinion(outputs, own["scales"])
-        return opinions
+    def part(self, solved: Solved) -> Params:
+        """The target's part of a model. Only a number has a `baseline` to add its opinions to."""
+        baseline = {"baseline": solved.mean} if self.target.is_numeric else {}
+        return {"views": solved.weights} | as_float32(columns=self.outputs.columns, **baseline)
+
+    def conclude(
+        self,
+        extras: dict[str, Any],
+        name: str,
+        solved: Solved,
+        weights: Params,
+        opinions: Mapping[str, np.ndarray],
+    ) -> Info:
+        """Put the target's choices and its check into `extras`, given its mix's `weights`."""
+        outputs = solved.mean + mixed(weights, opinions)
+        held_out = HeldOut(outputs, solved.probes.codes, solved.counts)
+        check, estimate = checked(self.outputs, held_out, is_named=name != PLAIN)
+        # A small lesson that keeps nothing leaves a number's earlier errors standing.
+        if check or not self.target.is_numeric:
+            extras["checks"][name] = check
+        extras["targets"][name]["choices"] = solved.choices.made
+        return solved.info | {"views": _influences(weights, opinions)} | estimate
 
     def mix(
         self, solved: Solved, opinions: Mapping[str, Any], usual: Mapping[str, float]
@@ -182,19 +227,43 @@ class Panel:
         return weights | as_float32(scales=scales), mixer.opinion(outputs, scales), info
 
 
+def target_in(part: Params) -> Target:
+    """The kind of target that a `Panel.part` is of."""
+    return NUMBER if "baseline" in part else CLASSES
+
+
+def opinions_of(
+    views: Mapping[str, View], parts: Params, encodings: Encodings, kept: Encodings
+) -> dict[str, dict[str, Any]]:
+    """By target, (K, C) for each of its views whose encoding is given. Jittable."""
+    opinions: dict[str, dict[str, Any]] = {name: {} for name in parts}
+    for key, view in views.items():
+        weights = {name: part["views"][key] for name, part in parts.items() if key in part["views"]}
+        if view.encoding in encodings and weights:
+            given = view.vectors(encodings), kept.get(view.encoding)
+            outputs = view.readout.apply_each(list(weights.values()), *given)
+            for (name, own), values in zip(weights.items(), outputs, strict=True):
+                opinions[name][key] = MIXERS[target_in(parts[name])].opinion(values, own["scales"])
+    return opinions
+
+
+def in_columns(parts: Params, mixes: Mapping[str, Any]) -> Any:
+    """The (K, C) `mixes` of all targets side by side, as a state's classes are. Jittable."""
+    xp = array_module(parts, mixes)
+    outputs = [mixes[name] + part.get("baseline", 0) for name, part in parts.items()]
+    columns = xp.concatenate([part["columns"] for part in parts.values()])
+    return xp.hstack(outputs)[:, xp.argsort(columns)]
+
+
 def mixed(weights: Params, opinions: Mapping[str, Any]) -> Any:
     """(K, C) the weighted sum of the opinions. Jittable."""
     return sum(weights[name] * opinions[name] for name in sorted(weights))
 
 
-def influences(weights: Params, opinions: Mapping[str, np.ndarray]) -> dict[str, float]:
+def _influences(weights: Params, opinions: Mapping[str, np.ndarray]) -> dict[str, float]:
     """Each view's share of the mix: its weight times the size of its opinions, summing to 1."""
     sizes = {
         name: float(weight * np.linalg.norm(opinions[name])) for name, weight in weights.items()
     }
     sizes = sizes if any(sizes.values()) else {name: float(weights[name]) for name in weights}
     return {name: round(size / (sum(sizes.values()) or 1), 4) for name, size in sizes.items()}
-
-
-def _vectors(view: View, encodings: Encodings) -> Any:
-    return view.transform(encodings[view.encoding])

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -12,19 +12,12 @@ from ugcl_jax.methods.closed_form.calibration import ShrinkageRange
 from ugcl_jax.methods.closed_form.solving import read_out
 from ugcl_jax.methods.targets import Target
 from ugcl_jax.methods.views.keeping import Examples, evenly
+from ugcl_jax.methods.views.sharing import Statistics, class_sums, pooled_sums, target_moments
 from ugcl_jax.models.params import Params, as_float32
 from ugcl_jax.models.ranges import with_cells
 from ugcl_jax.models.readouts import kernels, leave_one_out
 from ugcl_jax.models.readouts.leave_one_out import Probes
-from ugcl_jax.models.readouts.moments import (
-    Moments,
-    array_module,
-    inverse_deviations,
-    merge_moments,
-    moments_of,
-)
-
-Statistics: TypeAlias = dict[str, np.ndarray]
+from ugcl_jax.models.readouts.moments import array_module, inverse_deviations
 
 PILOT = 1024
 """A kernel's shrinkage is chosen on so many of the kept items."""
@@ -34,7 +27,8 @@ class Evidence(NamedTuple):
     """What a readout is solved from.
 
     Attributes:
-        statistics: of all that was taught.
+        statistics: of all that the target was taught.
+        shared: those of the items of all targets.
         vectors: (K, D) of some taught `examples`.
         usable: (K,) true for the examples that may be left out, as their class has others.
         outputs: the number of classes, or 1.
@@ -42,6 +36,7 @@ class Evidence(NamedTuple):
 
     target: Target
     statistics: Statistics
+    shared: Statistics
     vectors: Any
     examples: Examples
     usable: np.ndarray
@@ -86,8 +81,20 @@ class Readout(ABC):
     def updated(
         self, statistics: Statistics, vectors: Any, codes: np.ndarray, target: Target, count: int
     ) -> Statistics:
-        """`statistics`, which are empty at first, with (K, D) more `vectors`."""
+        """One target's `statistics`, which are empty at first, with (K, D) more `vectors`."""
         return statistics
+
+    def shared(self, statistics: Statistics, vectors: Any) -> Statistics:
+        """Like `updated`, for what owes nothing to labels, and is kept once for all targets."""
+        return statistics
+
+    def placed(self, weights: Params, rows: np.ndarray, size: int) -> Params:
+        """`weights`, once the kept items have moved to `rows` among `size`; -1 is nowhere."""
+        return weights
+
+    def apply_each(self, targets: list[Params], vectors: Any, kept: Any) -> list[Any]:
+        """`apply` with the weights of each of several targets."""
+        return [self.apply(weights, vectors, kept) for weights in targets]
 
     @abstractmethod
     def solutions(self, evidence: Evidence) -> Solutions: ...
@@ -111,13 +118,15 @@ class Linear(Readout):
     def updated(
         self, statistics: Statistics, vectors: Any, codes: np.ndarray, target: Target, count: int
     ) -> Statistics:
-        moments = moments_of(*target.moment_rows(vectors, codes), count)
-        if statistics:
-            moments = merge_moments(_moments(statistics), moments)
-        return {"counts": moments.counts, "means": moments.means, "scatter": moments.scatter}
+        return class_sums(statistics, *target.moment_rows(vectors, codes), count)
+
+    def shared(self, statistics: Statistics, vectors: Any) -> Statistics:
+        return pooled_sums(statistics, vectors)
 
     def solutions(self, evidence: Evidence) -> Solutions:
-        moments, tried = _moments(evidence.statistics), evidence.examples.take(evidence.usable)
+        examples, tried = evidence.examples, evidence.examples.take(evidence.usable)
+        held = Probes(evidence.vectors, examples.groups, examples.copies)
+        moments = target_moments(evidence.statistics, evidence.shared, held)
         rows = evidence.target.moment_rows(evidence.vectors[evidence.usable], tried.codes)[0]
         width, factors = evidence.vectors.shape[1], np.ones(len(moments.origin))
         if self.standardise:
@@ -225,7 +234,7 @@ class Kernel(Readout):
         matrix = kernels.similarities(self.similarity, vectors, vectors)
         goals = evidence.target.goals(examples.codes, evidence.outputs)
         shares = goals.mean(axis=0)
-        pilot = evenly(examples.groups, max(PILOT, evidence.outputs))[0]
+        pilot = evenly(examples.groups, max(PILOT, evidence.outputs))
         small = goals[pilot] - goals[pilot].mean(axis=0)
         held_out = kernels.held_out_by_ridge(matrix[np.ix_(pilot, pilot)], small)
 
@@ -237,17 +246,30 @@ class Kernel(Readout):
         tried = examples.take(pilot[usable[pilot]])
         return Solutions(lambda ridge: held_out(ridge)[usable[pilot]], tried, final, 4.0, shares)
 
+    def placed(self, weights: Params, rows: np.ndarray, size: int) -> Params:
+        coefficients = np.zeros((size + 1, weights["coefficients"].shape[1]), np.float32)
+        np.add.at(coefficients, rows, weights["coefficients"])
+        return weights | {"coefficients": coefficients[:-1]}
+
     def apply(self, weights: Params, vectors: Any, kept: Any) -> Any:
-        pair = _scaled(weights, vectors), _scaled(weights, kept)
+        return self._similarities(weights, vectors, kept) @ weights["coefficients"]
+
+    def apply_each(self, targets: list[Params], vectors: Any, kept: Any) -> list[Any]:
+        if self.standardise or not targets:
+            return super().apply_each(targets, vectors, kept)
+        similarities = self._similarities({}, vectors, kept)
+        return [similarities @ weights["coefficients"] for weights in targets]
+
+    def measure(self, kept: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """From (K, D) vectors to their (K, M) similarities with (M, D) `kept` ones."""
+        scaling = _scaling(kept) if self.standardise else {}
+        return lambda vectors: self._similarities(scaling, vectors, kept)
+
+    def _similarities(self, scaling: Params, vectors: Any, kept: Any) -> Any:
+        pair = _scaled(scaling, vectors), _scaled(scaling, kept)
         if array_module(pair) is np:
-            return kernels.similarities(self.similarity, *pair) @ weights["coefficients"]
-        return self.similarity(*pair) @ weights["coefficients"]
-
-
-def _moments(statistics: Statistics) -> Moments:
-    """In float64 the origin may as well be zero."""
-    counts, means, scatter = (statistics[key] for key in ("counts", "means", "scatter"))
-    return Moments(counts, means, scatter, np.zeros(len(scatter)))
+            return kernels.similarities(self.similarity, *pair)
+        return self.similarity(*pair)
 
 
 def _positive(vectors: Any) -> Any:

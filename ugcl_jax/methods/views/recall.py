@@ -11,8 +11,7 @@ import numpy as np
 from ugcl_jax.graphs.collection import DESCRIPTORS
 from ugcl_jax.graphs.hashing import mix
 from ugcl_jax.methods.targets import Target
-from ugcl_jax.methods.views.keeping import Examples
-from ugcl_jax.methods.views.panel import Encodings
+from ugcl_jax.methods.views.keeping import Encodings, Examples
 from ugcl_jax.models.params import Params, as_float32
 from ugcl_jax.models.readouts.moments import array_module
 

@@ -1,57 +1,121 @@
-"""The label of each taught node of one graph, and how the node is found again.
+"""How the taught nodes of one graph are found again.
 
-A node is known by its id together with its features. Ids alone, such as row numbers, would carry
-one network's labels into another.
+A node is known by its id, so its features may change. But ids, such as row numbers, recur in other
+networks, so the taught nodes together must also have kept their neighbours or their features.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from ugcl_jax.errors import notify
 from ugcl_jax.graphs.collection import Items
-from ugcl_jax.graphs.hashing import mix, mix32, row_hashes, run_sums
-from ugcl_jax.methods.views.keeping import Examples
+from ugcl_jax.graphs.hashing import mix, mix32, run_sums
+from ugcl_jax.methods.views.keeping import positions
 from ugcl_jax.models.params import Params, as_float32
 from ugcl_jax.models.readouts.moments import array_module
 
+FEATURE_BITS = np.uint64(2**16 - 1)
+"""The bits of a node's hash that come from its features. The others are its key."""
 
-def node_hashes(items: Items) -> np.ndarray:
-    """(N,) a hash of each node's id, or else its number, and its features."""
-    keys = items.node_keys if has_ids(items) else mix(np.arange(items.graphs.node_count))
-    return mix(row_hashes(items.graphs.features) + keys)
+NO_ANCHOR = np.iinfo(np.uint64).max
+LEAST_VOTES = 5
+
+
+class Roll(NamedTuple):
+    """The M taught nodes, each as a lesson last saw it.
+
+    Attributes:
+        keys: (M,) sorted hashes of their ids.
+        anchors: (M,) the key of one neighbour, or `NO_ANCHOR`.
+        numbers: (M,) their places in the graph.
+        signatures: (M,) hashes of their features.
+    """
+
+    keys: np.ndarray
+    anchors: np.ndarray
+    numbers: np.ndarray
+    signatures: np.ndarray
+
+    def rows(self, hashes: np.ndarray) -> np.ndarray:
+        """The rows of the nodes with these `node_hashes`, or -1."""
+        return positions(self.keys, hashes & ~FEATURE_BITS)
+
+
+def node_hashes(items: Items, nodes: np.ndarray) -> np.ndarray:
+    """A hash of each of `nodes`, from its id, or else its number, and its features."""
+    return _keys(items)[nodes] | _signatures(items.graphs.features[nodes]) & FEATURE_BITS
 
 
 def has_ids(items: Items) -> bool:
     return items.node_keys is not None and len(items.node_keys) == items.graphs.node_count
 
 
-def located(examples: Examples, hashes: np.ndarray) -> np.ndarray:
-    """(M,) the node among (N,) `hashes` that each example is, or -1."""
-    order = np.argsort(hashes)
-    nodes = order[np.searchsorted(hashes, examples.hashes, sorter=order).clip(max=len(hashes) - 1)]
-    return np.where(hashes[nodes] == examples.hashes, nodes, -1)
+def located(roll: Roll, items: Items) -> np.ndarray:
+    """(M,) the node of the items' graph that each of the `roll` is, or -1."""
+    keys = _keys(items)
+    order = np.argsort(keys)
+    places = positions(keys[order], roll.keys)
+    rows = np.flatnonzero(places >= 0)
+    nodes, found = order[places[rows]], np.full(len(roll.keys), -1)
+    is_alike = _signatures(items.graphs.features[nodes]) == roll.signatures[rows]
+    votes = np.flatnonzero(np.isin(roll.anchors[rows], keys))
+    if len(votes) < LEAST_VOTES:
+        found[rows[is_alike]] = nodes[is_alike]
+        return found
+    owners, neighbours = _neighbours(items, nodes[votes])
+    is_linked = np.bincount(owners, neighbours == roll.anchors[rows[votes]][owners], len(votes)) > 0
+    chance = np.square(np.unique(roll.signatures[rows], return_counts=True)[1] / len(rows)).sum()
+    if is_linked.mean() > 0.5 or (chance < 0.9 and is_alike.mean() > (1 + chance) / 2):
+        found[rows] = nodes
+    else:
+        notify(
+            f"{len(rows):,} nodes have the ids of taught ones, but other neighbours and features, "
+            "so this is taken as another network, where those labels do not hold"
+        )
+    return found
 
 
-def register(nodes: np.ndarray, codes: np.ndarray, features: Any) -> Params:
-    """What finds taught `nodes` where there are no ids, as in a GraphsTuple."""
-    signatures = _signatures(features[nodes])
-    halves = np.stack([signatures >> 16, signatures & 0xFFFF])
-    return as_float32(nodes=nodes, codes=codes, signatures=halves)
+def with_lesson(roll: Roll | None, task: Items) -> tuple[Roll, np.ndarray]:
+    """The roll with a task's nodes, and (M,) the node that each is, or -1.
+
+    Nodes of another network give way to those here that have their ids.
+    """
+    keys, nodes, parts = _keys(task), task.index, []
+    if roll is not None:
+        found = located(roll, task)
+        nodes = np.r_[nodes, found[found >= 0]]
+        parts.append([column[~np.isin(roll.keys, keys)] for column in roll])
+    nodes, (owners, neighbours) = np.unique(nodes), _neighbours(task, np.unique(nodes))
+    anchors = np.full(len(nodes), NO_ANCHOR)
+    np.minimum.at(anchors, owners, neighbours)
+    parts.append([keys[nodes], anchors, nodes, _signatures(task.graphs.features[nodes])])
+    joined = Roll._make(map(np.concatenate, zip(*parts, strict=True)))
+    order = np.unique(joined.keys, return_index=True)[1]
+    found = np.r_[np.full(len(joined.keys) - len(nodes), -1), nodes]
+    return Roll._make(column[order] for column in joined), found[order]
+
+
+def register(roll: Roll) -> Params:
+    """What finds the nodes of a `roll` where there are no ids, as in a GraphsTuple."""
+    halves = np.stack([roll.signatures >> 16, roll.signatures & 0xFFFF])
+    return as_float32(numbers=roll.numbers, signatures=halves)
 
 
 def registered(taught: Params, features: Any) -> Any:
     """(M,) the rows of `features` that the register's nodes are, or -1. Jittable.
 
-    That is the node's old number if its features are still there, or else their only row.
+    That is a node's old number if most still have their features there, or else their only row.
     """
     xp, now = array_module(taught, features), _signatures(features)
     high, low = taught["signatures"].astype(np.uint32)
-    then, nodes, last = high << 16 | low, taught["nodes"].astype(np.int32), len(now) - 1
+    then, numbers, last = high << 16 | low, taught["numbers"].astype(np.int32), len(now) - 1
     order = xp.argsort(now)
     start, end = (xp.searchsorted(now[order], then, side) for side in ("left", "right"))
     moved = xp.where(end - start == 1, order[xp.minimum(start, last)], -1)
-    return xp.where((now[xp.minimum(nodes, last)] == then) & (nodes <= last), nodes, moved)
+    stays = (now[xp.minimum(numbers, last)] == then) & (numbers <= last)
+    return xp.where(stays & (stays.sum() > 0.8 * (numbers <= last).sum()), numbers, moved)
 
 
 def label_table(nodes: Any, goals: Any, count: int) -> Any:
@@ -62,6 +126,19 @@ def label_table(nodes: Any, goals: Any, count: int) -> Any:
         return table.at[nodes].add(goals)[:-1]
     np.add.at(table, nodes, goals)
     return table[:-1]
+
+
+def _keys(items: Items) -> np.ndarray:
+    keys: Any = items.node_keys if has_ids(items) else mix(np.arange(items.graphs.node_count))
+    return keys & ~FEATURE_BITS
+
+
+def _neighbours(items: Items, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each edge into `nodes` but self-loops, its place among them and its sender's key."""
+    links = items.graphs.adjacency[nodes]
+    owners = np.repeat(np.arange(len(nodes)), np.diff(links.indptr))
+    is_other = links.indices != nodes[owners]
+    return owners[is_other], _keys(items)[links.indices[is_other]]
 
 
 def _signatures(rows: Any) -> Any:

@@ -12,9 +12,9 @@ import numpy as np
 from scipy import sparse
 
 from ugcl_jax.graphs.collection import GraphSet, csr
-from ugcl_jax.models.encoders.ranged_features import row_length
+from ugcl_jax.models.encoders.ranged_features import has_own_scale, row_length
 from ugcl_jax.models.params import Params, as_float32, host_generator
-from ugcl_jax.models.ranges import clipped, saturated, standardised, with_cells
+from ugcl_jax.models.ranges import clipped, saturated, standardised, widened, with_cells
 from ugcl_jax.models.readouts.moments import array_module
 
 SKETCH_HASHES = 2
@@ -57,6 +57,18 @@ class RowFeatures:
         most = self.sparse_columns if sparse.issparse(graphs.features) else self.width
         return as_float32(columns=np.arange(min(graphs.width, most)))
 
+    def widened(self, earlier: Params, graphs: GraphSet) -> Params:
+        """The `ranges` of dense features, or else the `leading_ranges` of the `sparse_columns`.
+
+        The first graphs decide which; the other is None. `earlier` holds those so far, if any.
+        """
+        is_dense = (
+            has_own_scale(graphs) if "ranges" not in earlier else earlier["ranges"] is not None
+        )
+        key = "ranges" if is_dense else "leading_ranges"
+        rows = graphs.features if is_dense else graphs.features[:, : self.sparse_columns]
+        return {"ranges": None, "leading_ranges": None, key: widened(earlier.get(key), rows)}
+
     def plain(self, params: Params, rows: Any) -> dict[str, Any]:
         """The encodings that owe nothing to chance.
 
@@ -67,10 +79,14 @@ class RowFeatures:
         xp, own = array_module(params, rows), clipped(params["ranges"], rows)
         words = with_cells(lambda cells: xp.sign(cells) * xp.sqrt(abs(cells)), own)
         lengths = xp.sqrt(xp.maximum(with_cells(abs, own).sum(axis=1), 1e-30))[:, None]
-        columns = own[:, : len(params["columns"])]
-        if sparse.issparse(own):
-            return {"words": (words * (1 / lengths)).tocsr(), "columns": columns.toarray()}
-        return {"words": words / lengths, "columns": columns}
+        if params.get("leading_ranges") is None:
+            columns = own[:, : len(params["columns"])]
+        else:
+            columns = clipped(params["leading_ranges"], rows[:, : self.sparse_columns])
+        return {
+            "words": (words * (1 / lengths)).tocsr() if sparse.issparse(own) else words / lengths,
+            "columns": columns.toarray() if sparse.issparse(columns) else columns,
+        }
 
     def apply(self, params: Params, rows: Any) -> dict[str, Any]:
         """The `plain` encodings, and two more.

@@ -56,13 +56,18 @@ def known_classes(params: Params) -> Any:
     return params["head"]["known"] > 0
 
 
+def capacity_for(count: int) -> int:
+    """The slots of an output layer for `count` classes."""
+    return max(LEAST_CAPACITY, 1 << (count - 1).bit_length())
+
+
 def with_classes(params: Params, count: int) -> Params:
     """`params` with an output layer for `count` classes; new units start at zero.
 
     Its capacity is a power of two, so that new classes rarely change a shape and recompile.
     Jittable, with `count` static.
     """
-    capacity = max(LEAST_CAPACITY, 1 << (count - 1).bit_length())
+    capacity = capacity_for(count)
     kernel, bias = (params["head"][key] for key in ("kernel", "bias"))
     xp: Any = jnp if any(isinstance(part, jax.core.Tracer) for part in (kernel, bias)) else np
     head = {

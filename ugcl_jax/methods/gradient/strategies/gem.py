@@ -18,7 +18,6 @@ from ugcl_jax.methods.gradient.terms import classification
 from ugcl_jax.methods.gradient.training import Source, Transform
 from ugcl_jax.methods.memory.buffer import BalancedBuffer
 from ugcl_jax.methods.settings import Settings
-from ugcl_jax.methods.targets import CLASSES
 from ugcl_jax.models.readouts.head import known_classes
 
 RIDGE = 1e-5
@@ -96,7 +95,7 @@ def _constrained(margin: float, stage: Stage) -> Transform | None:
             places = places + rng.integers(len(members), size=(len(epochs), 1))
             draws[:, number, :taken] = members[places % len(members)]
         schedule = Schedule(draws.reshape(-1, size), np.repeat(epochs, room))
-        labels = CLASSES.encode(memory.labels, state.classes)
+        labels = stage.encoded(memory)
         feed = unit.stored_feed(memory, labels, schedule, shard_count(setup.mesh))
         term = classification("memory", setup.settings.class_balance, "stored")
         known = known_classes(stage.params)[None]

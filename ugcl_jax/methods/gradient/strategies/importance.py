@@ -18,32 +18,27 @@ from ugcl_jax.graphs.units import UNITS, Unit
 from ugcl_jax.graphs.units.feeds import Schedule
 from ugcl_jax.methods.contract import Purpose, generator
 from ugcl_jax.methods.gradient.branches import Stage
-from ugcl_jax.methods.gradient.losses import cross_entropy, masked_mean
+from ugcl_jax.methods.gradient.criteria import criterion_of
+from ugcl_jax.methods.gradient.losses import masked_mean
 from ugcl_jax.methods.gradient.step import Inputs, batch_of
 from ugcl_jax.methods.gradient.training import load_inputs, load_length
-from ugcl_jax.methods.targets import CLASSES
 from ugcl_jax.models.backbones.classifier import Classifier
 from ugcl_jax.models.params import Params
 from ugcl_jax.models.readouts.head import known_classes
 
 Measure: TypeAlias = Callable[[Classifier, Unit, Params, Batch], Params]
 
-UNLIKELY = 1e-4
-"""The Fisher's sum leaves out classes less likely than this, relative to the second likeliest."""
-
 
 def fisher(network: Classifier, unit: Unit, params: Params, batch: Batch) -> Params:
     """The diagonal of the Fisher information: sum over c of p_c (d log p_c / d theta)^2."""
     logits, pull_back = jax.vjp(lambda params: _logits(network, params, batch)[0], params)
-    shares = jax.nn.softmax(logits, where=known_classes(params))
-    order = jnp.argsort(-shares)
+    curvature = criterion_of(batch).curvature(logits, batch.labels[0], known_classes(params))
 
     def add(rank: jax.Array, total: Params) -> Params:
-        (gradient,) = pull_back(jax.nn.one_hot(order[rank], len(shares)) - shares)
-        return jax.tree.map(lambda t, g: t + shares[order[rank]] * g * g, total, gradient)
+        (gradient,) = pull_back(curvature.directions[rank])
+        return jax.tree.map(lambda t, g: t + curvature.weights[rank] * g * g, total, gradient)
 
-    likely = jnp.sum(shares > UNLIKELY * shares[order[1]])
-    return jax.lax.fori_loop(0, likely, add, jax.tree.map(jnp.zeros_like, params))
+    return jax.lax.fori_loop(0, curvature.rank, add, jax.tree.map(jnp.zeros_like, params))
 
 
 def output_sensitivity(network: Classifier, unit: Unit, params: Params, batch: Batch) -> Params:
@@ -60,7 +55,7 @@ def loss_sensitivity(network: Classifier, unit: Unit, params: Params, batch: Bat
 
     def loss(params: Params) -> jax.Array:
         known = known_classes(params)
-        return cross_entropy(_logits(network, params, batch), batch.labels, known)
+        return criterion_of(batch).loss(_logits(network, params, batch), batch.labels, known)
 
     return jax.tree.map(jnp.abs, jax.grad(loss)(params))
 
@@ -86,7 +81,7 @@ def mean_importance(measure: Measure, stage: Stage, samples: int) -> Params:
     setup, rng = stage.setup, generator(stage.state, Purpose.IMPORTANCE)
     chosen = rng.permutation(len(stage.task))[:samples]
     sample = setup.unit.with_context(stage.task.select(chosen), setup.fanouts, rng)
-    labels = CLASSES.encode(sample.labels, stage.state.classes)
+    labels = stage.encoded(sample)
     singly = Schedule(np.arange(len(sample))[:, None], np.zeros(len(sample), int))
     feed = UNITS[sample.scenario].stored_feed(sample, labels, singly, 1)
     params, length = jax.device_put(stage.params), load_length(feed.nodes)

@@ -11,11 +11,12 @@ from ugcl_jax.methods.gradient import terms
 from ugcl_jax.methods.gradient.strategies.gem import gem
 from ugcl_jax.methods.gradient.strategies.penalties import ewc, mas, twp
 from ugcl_jax.methods.gradient.strategy import Strategy
+from ugcl_jax.methods.labelling import labelling_of
 from ugcl_jax.methods.memory.buffer import (
     BUFFER_DEFAULTS,
     BalancedBuffer,
+    Everything,
     GrowingBuffer,
-    keep_everything,
 )
 from ugcl_jax.methods.settings import (
     BufferSettings,
@@ -65,6 +66,11 @@ def structure_replay(settings: Settings, local: bool = False, global_: bool = Fa
     return replay_strategy(settings, *structure)
 
 
+def joint(settings: Settings) -> Strategy:
+    """Training goes on with all the items so far."""
+    return Strategy(remember=Everything(labelling_of(settings)), retrains=True)
+
+
 def er_gnn(settings: Settings) -> Strategy:
     """ER-GNN (Zhou and Cao, 2021): replay of each class's most typical items, kept for good."""
     return replace(replay_strategy(settings), remember=GrowingBuffer(settings))
@@ -83,7 +89,7 @@ _PENALTY, _DISTILLATION = keys_of(PenaltySettings), keys_of(DistillationSettings
 STRATEGIES = {
     "finetune": StrategyRecipe(lambda settings: Strategy()),
     "feature-extraction": StrategyRecipe(lambda settings: Strategy(freezes=True)),
-    "joint": StrategyRecipe(lambda settings: Strategy(remember=keep_everything, retrains=True)),
+    "joint": StrategyRecipe(joint),
     "ewc": StrategyRecipe(ewc, _PENALTY, {"penalty": 1000.0}),
     "mas": StrategyRecipe(mas, _PENALTY, {"penalty": 1.0}),
     "twp": StrategyRecipe(twp, _PENALTY | keys_of(TopologySettings), {"penalty": 100.0}),

@@ -1,0 +1,207 @@
+"""What `learn`, `evaluate` and `inspect` print."""
+
+from pathlib import Path
+from typing import Any
+
+from ugcl_jax.cli.terminal import say, say_pairs, say_table
+from ugcl_jax.estimator.model import Model
+from ugcl_jax.experiments.wording import counted, figure
+
+JSON_ONLY = "settings", "architecture", "views"
+LEFT_OUT = {
+    "skipped": "taught before",
+    "repeated": "repeating another row",
+    "unlabelled": "without a label to teach",
+    "recognised": "blank, but like a field that the model knows",
+    "held_out": "marked valid or test",
+    "unreadable": "unreadable",
+}
+SCORES = {
+    "accuracy": "accuracy",
+    "macro_accuracy": "macro accuracy",
+    "micro_f1": "micro-F1",
+    "auc": "AUC",
+    "average_precision": "average precision",
+    "brier": "Brier",
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "r2": "R²",
+}
+FORMS = {"brier": ".4f", "mae": ".4g", "rmse": ".4g", "r2": ".4f"}
+BRIEF = "auc", "accuracy", "rmse", "r2"
+
+
+def say_lesson(folder: Path, model: Model, existed: bool) -> None:
+    """What the model's last lesson changed."""
+    lesson, facts = model.lessons[-1], model.describe()
+    verb = "Created" if not existed else "Updated" if lesson["learnt"] else "Nothing new for"
+    say(f"{verb} the {model.method} model in {folder}")
+    new = set(lesson["new_classes"])
+
+    def classes(are_new: bool) -> str:
+        counts = lesson["classes"].items()
+        return _counts({name: count for name, count in counts if (name in new) == are_new})
+
+    left_out = [f"{lesson[key]:,} {why}" for key, why in LEFT_OUT.items() if lesson[key]]
+    known = "a numeric target" if facts["regression"] else counted(len(facts["classes"]), "class")
+    known = counted(len(facts["targets"]), "target") if facts["targets"] else known
+    lines = {
+        "features": "" if existed else lesson["features"],
+        "learnt": counted(lesson["learnt"], "item"),
+        "new classes": classes(are_new=True),
+        "more of": classes(are_new=False),
+        "skipped": ", ".join(left_out),
+        "now knows": f"{known}, from {counted(facts['items'], 'item')}",
+        **_estimate(lesson.get("estimate", {})),
+    }
+    if "shrinkage" in lesson:
+        why = " (the default: too few examples or classes to choose it)" * (
+            lesson["shrinkage_is"] == "default"
+        )
+        lines["shrinkage"] = f"{lesson['shrinkage']:.2g}{why}"
+    if facts["stores_examples"]:
+        lines["memory"] = f"{model.method} stores examples from your data in the model's folder"
+    elif facts["keeps"]:
+        lines["keeps"] = _kept(facts)
+    say_pairs({name: line for name, line in lines.items() if line})
+    _say_targets({name: facts["targets"][name] for name in lesson.get("targets", ())})
+
+
+def say_scores(scores: dict[str, Any]) -> None:
+    """The result of `Model.evaluate`."""
+    lines = {"items": f"{scores['items']:,}" + " (the test rows)" * scores["test_rows_only"]}
+    mean = "mean " * (len(scores.get("targets", ())) > 1)
+    lines |= {mean + name: _score(scores, key) for key, name in SCORES.items() if key in scores}
+    counts = {
+        "taught": "of them were taught to the model, which flatters the scores",
+        "unknown_labels": "left out, since the model does not know their label",
+        "unreadable": "left out",
+    }
+    say_pairs(
+        lines
+        | {k.replace("_", " "): f"{scores[k]:,} {why}" for k, why in counts.items() if scores[k]}
+    )
+    if "per_class" in scores:
+        say()
+        rows = (
+            [
+                name,
+                *(figure(row[key]) for key in ("precision", "recall", "f1")),
+                f"{row['support']:,}",
+            ]
+            for name, row in scores["per_class"].items()
+        )
+        say_table(("class", "precision", "recall", "F1", "support"), rows)
+    if "targets" in scores:
+        say()
+        keys = [key for key in SCORES if key in scores]
+        rows = (
+            [
+                name + " (undecided)" * own["undecided"],
+                f"{own['items']:,}",
+                *(_score(own, key) for key in keys),
+            ]
+            for name, own in scores["targets"].items()
+        )
+        say_table(("target", "items", *(SCORES[key] for key in keys)), rows)
+
+
+def say_facts(facts: dict[str, Any]) -> None:
+    """The result of `Model.describe`, or the summary of some data."""
+    lines = {key: fact for key, fact in facts.items() if key not in (*JSON_ONLY, "estimate")}
+    lines = {key: fact for key, fact in lines.items() if fact or key not in ("label", "targets")}
+    if "keeps" in facts:
+        lines |= {"keeps": _kept(facts)} | _estimate(facts["estimate"])
+    say_pairs({key.replace("_", " "): _spelt(fact) for key, fact in lines.items()})
+    views = {"weight": facts.get("views")}
+    views |= {name: own["views"] for name, own in facts["targets"].items() if "keeps" in facts}
+    if views := {name: weights for name, weights in views.items() if weights}:
+        say()
+        names = dict.fromkeys(view for weights in views.values() for view in weights)
+        means = {
+            view: sum(own.get(view, 0) for own in views.values()) / len(views) for view in names
+        }
+        heaviest = sorted(means.items(), key=lambda view: -view[1])
+        header = "view", "weight" if len(views) == 1 else "mean weight"
+        say_table(header, ([name, f"{weight:.2f}"] for name, weight in heaviest))
+    if facts["classes"]:
+        say()
+        say_table(("class", "items"), ([name, f"{n:,}"] for name, n in facts["classes"].items()))
+    if "keeps" in facts:
+        _say_targets(facts["targets"])
+    elif facts["targets"]:
+        say()
+        say_table(("target", "items"), ([name, f"{n:,}"] for name, n in facts["targets"].items()))
+
+
+def _say_targets(targets: dict[str, dict[str, Any]]) -> None:
+    def kind(target: dict[str, Any]) -> str:
+        if target["undecided"]:
+            return f"undecided: only {_counts(target['classes'])}"
+        if positive := target["positive"]:
+            return f"2 classes, p of {positive} ({target['classes'][positive]:,})"
+        return "a number" if target["numeric"] else counted(len(target["classes"]), "class")
+
+    if not targets:
+        return
+    keys = [key for key in BRIEF if any(key in own["estimate"] for own in targets.values())]
+    say()
+    rows = (
+        [name, kind(own), f"{own['items']:,}", *(_score(own["estimate"], key) for key in keys)]
+        for name, own in targets.items()
+    )
+    say_table(("target", "kind", "items", *(SCORES[key] for key in keys)), rows)
+    if keys:
+        say("The scores are its own estimate, from leaving out each taught item in turn.")
+    for name, own in targets.items():
+        if len(own["classes"]) > 2 and own["estimate"].get("confusions"):
+            say(f"In {name} it confuses {_estimate(own['estimate'])['confuses']}")
+
+
+def _estimate(estimate: dict[str, Any]) -> dict[str, str]:
+    """Lines for a learner's estimate of its own scores, if it has one."""
+    if not estimate:
+        return {}
+    keys = [key for key in ("accuracy", "macro_accuracy", "rmse", "r2") if key in estimate]
+    scores = ", ".join(f"{SCORES[key]} {_score(estimate, key)}" for key in keys)
+    mistakes = ", ".join(
+        f"{each['label']} with {each['taken_for']} ({each['share']:.0f}% of {each['label']})"
+        for each in estimate.get("confusions", ())
+    )
+    lines = {"estimate": f"{scores}, from leaving out each of {counted(estimate['items'], 'item')}"}
+    return lines | ({"confuses": mistakes} if mistakes else {})
+
+
+def _score(scores: dict[str, Any], key: str) -> str:
+    value = scores.get(key)
+    return figure(value) if value is None or key not in FORMS else format(value, FORMS[key])
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name} ({count:,})" for name, count in counts.items())
+
+
+def _kept(facts: dict[str, Any]) -> str:
+    """What a model holds of single items."""
+    keeps, has_views = (
+        facts["keeps"],
+        facts["method"] == "analytic" and facts["settings"]["edition"] > 1,
+    )
+    if facts["stores_examples"]:
+        return "examples from your data"
+    held = []
+    if keeps.get("vectors"):
+        items = counted(keeps["vectors"], "item")
+        held.append(f"vectors, labels and ids of {items}, which can give those items away")
+    if keeps.get("labels"):
+        held.append(f"the labels of {counted(keeps['labels'], 'node')}")
+    if held:
+        return "; ".join(held + ["a model made with --set keep=0 has none"] * has_views)
+    sums = "only hashes and sums, in which a rare class or word can still show"
+    return sums if keeps else "what its method chooses to"
+
+
+def _spelt(fact: Any) -> str:
+    if isinstance(fact, bool):
+        return "yes" if fact else "no"
+    return fact if isinstance(fact, str) else f"{fact if isinstance(fact, int) else len(fact):,}"

@@ -1,0 +1,63 @@
+"""Streams whose tasks are not sets of classes: those of a number, and of named targets."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ugcl_jax.data.streams.splits import TRAIN
+from ugcl_jax.data.streams.stream import Stream
+from ugcl_jax.graphs.collection import Items
+from ugcl_jax.graphs.labels import Column, joined_labels
+
+
+@dataclass(frozen=True, eq=False)
+class NumberStream(Stream):
+    """One numeric label. The data's `task` column cuts it into tasks, or else it is one."""
+
+    @property
+    def problem(self) -> dict[str, Any]:
+        return super().problem | {"regression": True}
+
+    def _classes(self) -> dict[str, Any]:
+        return {"classes_kept": [], "classes_dropped": {}, "classes_without_training_items": []}
+
+    def _training(self, number: int) -> np.ndarray:
+        return (self.parts == TRAIN) & (self.stages == number)
+
+    def _scored(self, number: int, stage: int) -> np.ndarray:
+        return (self.parts == self.options.score_on) & (self.stages == number)
+
+
+@dataclass(frozen=True, eq=False)
+class TargetStream(NumberStream):
+    """`task_classes` name each task's targets. All tasks share one split, and the whole graph.
+
+    Attributes:
+        columns: each target's labels.
+    """
+
+    columns: dict[str, Column]
+
+    @property
+    def problem(self) -> dict[str, Any]:
+        return {"scenario": self.dataset.scenario, "multi_target": True}
+
+    def task(self, number: int) -> Items:
+        chosen, own = (
+            self._training(number),
+            {n: self.columns[n] for n in self.task_classes[number]},
+        )
+        labels = joined_labels({n: c._replace(labels=c.labels[chosen]) for n, c in own.items()})
+        return replace(self._items(number, chosen), labels=labels).compact()
+
+    def _training(self, number: int) -> np.ndarray:
+        return (self.parts == TRAIN) & self._has(number)
+
+    def _scored(self, number: int, stage: int) -> np.ndarray:
+        return (self.parts == self.options.score_on) & self._has(number)
+
+    def _has(self, number: int) -> np.ndarray:
+        return np.any(
+            [self.columns[name].labels != "" for name in self.task_classes[number]], axis=0
+        )

@@ -1,0 +1,222 @@
+"""Cuts a dataset into a stream of tasks."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+from datetime import datetime
+
+import numpy as np
+
+from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.labels import as_number, natural_order, target_columns, with_numeric_labels
+from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.data.streams.columns import NumberStream, TargetStream
+from ugcl_jax.data.streams.rules import STREAM_RULES, TaskClasses
+from ugcl_jax.data.streams.scaffolds import scaffold_groups
+from ugcl_jax.data.streams.splits import TRAIN, fold_split, given_split, group_split, random_split
+from ugcl_jax.data.streams.stream import Stream, StreamOptions
+from ugcl_jax.errors import InputError, listing, notify
+from ugcl_jax.graphs.collection import among, offsets_of
+from ugcl_jax.graphs.labels import joined_labels
+
+GIVEN_VALID_SHARE = 0.2
+# Such as 31/01/2024 or 1 Mar 24, in which the order of day and month, or the language, is open.
+_LOCAL_DATE = re.compile(r"(\d{1,4}[-./ ]\w{1,9}|\w{3,9} \d\d?,?)[-./ ]\d{1,4}( [\d:]+)?")
+
+CLASS_OPTIONS = "classes", "min_class_size", "first_classes"
+
+
+def make_stream(
+    dataset: Dataset, options: StreamOptions | None = None, seed: int = 0, fold: int = 0
+) -> Stream:
+    """Deal the classes of `dataset` into tasks and split its items, by `seed` and `fold`.
+
+    With named targets, each is a task. With the metric "rmse", labels are numbers. Options that
+    are not given come from the published protocol, if the dataset has one.
+    """
+    given = {} if options is None else options.model_dump(exclude_unset=True)
+    options = StreamOptions(**{**dataset.protocol, **given})
+    make = (
+        _of_targets if dataset.targets else _of_number if options.metric == "rmse" else _of_classes
+    )
+    stream = make(dataset, options, seed, fold)
+    for number, names in enumerate(stream.task_classes):
+        if not stream._training(number).any():
+            raise InputError(
+                f"{dataset.name}: task {number + 1} ({', '.join(names)}) has no training item; "
+                "check the split, or set task_sizes or classes"
+            )
+    return stream
+
+
+def resolved_options(stream: Stream) -> StreamOptions:
+    """The stream's options, with the defaults that its scenario has decided filled in."""
+    dataset, options = stream.dataset, stream.options
+    is_seeded = options.folds is None and not _has_own_split(dataset, options)
+    shares = _seeded_shares(dataset, options) if is_seeded else {}
+    return options.model_copy(update={"metric": stream.metric, **shares})
+
+
+def _of_classes(dataset: Dataset, options: StreamOptions, seed: int, fold: int) -> Stream:
+    if options.metric == "roc-auc":
+        raise InputError("the metric roc-auc scores named targets; give the column as --target")
+    rules = STREAM_RULES[dataset.scenario]
+    classes = _kept_classes(dataset, options, rules.background)
+    used = among(dataset.labels, (*classes, *rules.background))
+    parts, note = _split(dataset, options, used, seed, fold)
+    if dataset.task is None:
+        task_classes = _grouped(classes, options.task_sizes)
+        stages = rules.deal(dataset, task_classes, parts == TRAIN, seed)
+    else:
+        task_classes, stages = _given_tasks(dataset, used, classes)
+    return Stream(dataset, options, task_classes, parts, stages, note)
+
+
+def _of_number(dataset: Dataset, options: StreamOptions, seed: int, fold: int) -> Stream:
+    _refuse_unread(options, (*CLASS_OPTIONS, "task_sizes"), "a numeric label")
+    dataset = with_numeric_labels(dataset)
+    used, count = dataset.labels != "", 1
+    if not used.any():
+        raise InputError(f"{dataset.name} has no labels; name their column with --label")
+    parts, note = _unstratified(dataset, options, used, seed, fold)
+    stages = np.where(used, 0, -1)
+    if dataset.task is not None:
+        tasks, stages = _given_tasks(dataset, used, [])
+        count = len(tasks)
+    names = ((dataset.label_column or "label",),) * count
+    return NumberStream(dataset, options, names, parts, stages, note)
+
+
+def _of_targets(dataset: Dataset, options: StreamOptions, seed: int, fold: int) -> Stream:
+    _refuse_unread(options, CLASS_OPTIONS, "named targets")
+    columns = target_columns(dataset, ReadOptions(), regression=options.metric == "rmse")
+    if not columns:
+        raise InputError(f"{dataset.name} has no value in any target; check --target")
+    numeric = [name for name, column in columns.items() if column.is_numeric]
+    metric = options.metric or ("rmse" if numeric else "roc-auc")
+    if metric == "micro-f1" or (numeric and (metric != "rmse" or len(numeric) < len(columns))):
+        raise InputError(
+            f"{dataset.name}: a run has one metric, and {metric} does not suit all the targets "
+            f"(numbers: {listing(numeric) or 'none'}); run classes and numbers apart, or take all "
+            "as numbers with --regression"
+        )
+    if dataset.task is not None:
+        notify(f"{dataset.name}: each target is a task, so its task column is not used")
+    if options.edges == "isolated":
+        raise InputError("edges = isolated has no meaning for named targets; leave it out")
+    sizes = options.task_sizes if "task_sizes" in options.model_fields_set else (1,)
+    options = options.model_copy(update={"metric": metric, "task_sizes": sizes, "edges": "full"})
+    dataset = replace(dataset, labels=joined_labels(columns), task=None)
+    used = dataset.labels != ""
+    parts, note = _unstratified(dataset, options, used, seed, fold)
+    tasks = _grouped(list(columns), sizes)
+    return TargetStream(dataset, options, tasks, parts, np.where(used, 0, -1), note, columns)
+
+
+def _refuse_unread(options: StreamOptions, keys: tuple[str, ...], labels: str) -> None:
+    for key in (key for key in keys if getattr(options, key) != getattr(StreamOptions(), key)):
+        raise InputError(f"stream.{key} has no meaning for {labels}; leave it out")
+
+
+def _unstratified(
+    dataset: Dataset, options: StreamOptions, used: np.ndarray, seed: int, fold: int
+) -> tuple[np.ndarray, str]:
+    alike = replace(dataset, labels=np.full(len(dataset), "", object))
+    parts, note = _split(alike, options, used, seed, fold)
+    return parts, note.replace("by class", "at random")
+
+
+def _kept_classes(
+    dataset: Dataset, options: StreamOptions, background: tuple[str, ...]
+) -> list[str]:
+    counts = Counter(dataset.labels.tolist())
+    present = natural_order(set(counts) - {"", *background})
+    if not present:
+        raise InputError(f"{dataset.name} has no labels; name their column with --label")
+    for name in options.classes or ():
+        if name not in present:
+            raise InputError(f"classes: {dataset.name} has no {name!r}; it has {listing(present)}")
+    classes = [
+        c for c in dict.fromkeys(options.classes or present) if counts[c] >= options.min_class_size
+    ]
+    classes = classes[: options.first_classes]
+    if len(classes) + sum(name in counts for name in background) < 2:
+        raise InputError(
+            f"{dataset.name}: a stream needs at least two classes, but has "
+            f"{listing(classes) or 'none'}; check the labels, classes and min_class_size"
+        )
+    return classes
+
+
+def _grouped(classes: list[str], sizes: tuple[int, ...]) -> TaskClasses:
+    tasks: list[tuple[str, ...]] = []
+    while classes:
+        size = sizes[min(len(tasks), len(sizes) - 1)]
+        lone_next = len(classes) == size + 1 and sizes[min(len(tasks) + 1, len(sizes) - 1)] > 1
+        tasks.append(tuple(classes[: size + lone_next]))
+        classes = classes[size + lone_next :]
+    return tuple(tasks)
+
+
+def _given_tasks(
+    dataset: Dataset, used: np.ndarray, classes: list[str]
+) -> tuple[TaskClasses, np.ndarray]:
+    assert dataset.task is not None
+    if (blank := used & (dataset.task == "")).any():
+        raise InputError(
+            f"{dataset.name}, row {dataset.rows[blank][0]}: a label but no task; fill it in"
+        )
+    in_order = dataset.task[np.argsort(dataset.rows, kind="stable")]
+    names = [name for name in dict.fromkeys(in_order) if name]
+    if all(as_number(name) is not None for name in names):
+        names = natural_order(names)
+    elif all(_date(name) is not None for name in names):
+        names.sort(key=lambda name: _date(name) or datetime.min)
+    elif len(names) > 1 and all(map(_LOCAL_DATE.fullmatch, names)):
+        notify(
+            f"{dataset.name}: tasks run in order of first appearance ({listing(names, 3)}); "
+            "to run them by date, write dates like 2024-01-31"
+        )
+    # A value without labelled rows is no task of its own: its nodes arrive with the next one.
+    taught = set(dataset.task[used])
+    arrivals = offsets_of([name in taught for name in names])
+    stage_of = dict(zip(names, arrivals, strict=False)) | {"": -1}
+    stages = np.array([stage_of[name] for name in dataset.task.tolist()])
+    stages[~used & (dataset.labels != "")] = len(taught)
+    present = [set(dataset.labels[stages == number]) for number in range(len(taught))]
+    return tuple(tuple(c for c in classes if c in labels) for labels in present), stages
+
+
+def _split(
+    dataset: Dataset, options: StreamOptions, used: np.ndarray, seed: int, fold: int
+) -> tuple[np.ndarray, str]:
+    by_scaffold = options.split == "scaffold"
+    if by_scaffold:
+        dataset = replace(dataset, groups=scaffold_groups(dataset))
+    if options.folds is not None:
+        note = f"{options.folds} seeded folds" + " by scaffold" * by_scaffold
+        return fold_split(dataset, used, options.folds, fold, seed), note
+    if _has_own_split(dataset, options):
+        share = options.valid_share or (GIVEN_VALID_SHARE if options.score_on == "valid" else 0)
+        return given_split(dataset, used, share, seed), "the data's own"
+    valid, test = _seeded_shares(dataset, options).values()
+    split_by = "scaffold" if by_scaffold else STREAM_RULES[dataset.scenario].split_by
+    note = f"seeded {100 * (1 - valid - test):g}/{100 * valid:g}/{100 * test:g} by {split_by}"
+    return (group_split if by_scaffold else random_split)(dataset, used, (valid, test), seed), note
+
+
+def _has_own_split(dataset: Dataset, options: StreamOptions) -> bool:
+    return dataset.split is not None and options.split == "auto"
+
+
+def _seeded_shares(dataset: Dataset, options: StreamOptions) -> dict[str, float]:
+    usual = STREAM_RULES[dataset.scenario].held_out_share
+    given = {"valid_share": options.valid_share, "test_share": options.test_share}
+    return {key: usual if share is None else share for key, share in given.items()}
+
+
+def _date(text: str) -> datetime | None:
+    try:
+        return datetime.fromisoformat(text.replace("/", "-")).replace(tzinfo=None)
+    except ValueError:
+        return None

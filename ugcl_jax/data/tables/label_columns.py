@@ -1,0 +1,101 @@
+"""Which columns of a table hold its labels: one plain label, or named targets."""
+
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.data.tables.bookkeeping import is_identifier
+from ugcl_jax.data.tables.choosing import Roles
+from ugcl_jax.data.tables.headers import matches, named
+from ugcl_jax.data.tables.numerals import is_missing, is_numeric
+from ugcl_jax.data.tables.table import Table
+from ugcl_jax.errors import InputError, listing, quoted
+
+EVERY_COLUMN = "*"
+UNKNOWN = frozenset({"na", "n/a", "#n/a", "<na>", "nan", "null"})
+"""What stands for a blank in any target. Among words, `-` and `none` may be results."""
+
+MOST_UNLIKE = 5
+"""A column of more words than this, that all differ, names its rows."""
+
+
+class LabelColumns(NamedTuple):
+    """The position of a table's `label`, or those of its `targets`."""
+
+    label: int | None
+    targets: tuple[int, ...] = ()
+
+    def fields(self, table: Table, rows: np.ndarray) -> dict[str, Any]:
+        """What a `Dataset` of these `rows` holds of them, but for its `labels`."""
+        return {
+            "targets": {table.headers[at]: _cells(table, at)[rows] for at in self.targets},
+            "label_column": "" if self.label is None else table.headers[self.label],
+            "headers": tuple(table.headers),
+        }
+
+
+def chosen_labels(table: Table, options: ReadOptions, roles: Roles) -> LabelColumns:
+    """Those that `options` name, or else that a model was taught by, or else the usual one.
+
+    `roles` are the columns that say what an item is, and so can be no target.
+    """
+    if options.target and options.label is not None:
+        raise InputError("give either --label or --target, not both")
+    if options.target:
+        found = (_matched(table, pattern, roles) for pattern in options.target)
+        return LabelColumns(None, _distinct(table, [at for each in found for at in each]))
+    if options.label is None and options.earlier.targets:
+        found = (named(table.headers, name) for name in options.earlier.targets)
+        return LabelColumns(None, _distinct(table, [at for each in found for at in each]))
+    taught = (name for name in options.earlier.labels if named(table.headers, name))
+    return LabelColumns(
+        table.label_column(next(taught, None) if options.label is None else options.label)
+    )
+
+
+def _matched(table: Table, pattern: str, roles: Roles) -> list[int]:
+    """A header as it is written, or else with wildcards, or else in any case."""
+    splits = matches(table.headers, "split") if table.split(None) is not None else []
+    roles = {**roles, "split": splits, "task": matches(table.headers, "task")}
+    role_of = {at: role for role, columns in roles.items() for at in columns}
+    headers = {at: header for at, header in enumerate(table.headers) if header}
+    found = (
+        [at for at in headers if at not in role_of]
+        if pattern == EVERY_COLUMN
+        else named(table.headers, pattern)
+        or [at for at in headers if fnmatchcase(headers[at], pattern)]
+        or [at for at in headers if fnmatchcase(headers[at].casefold(), pattern.casefold())]
+    )
+    faults = [] if found else ["no column"]
+    for at in found:
+        if at in role_of:
+            faults.append(f"{quoted(headers[at])}, which is the {role_of[at]} column")
+        elif _names_rows(table, at):
+            faults.append(f"{quoted(headers[at])}, which looks like an identifier (--ignore it)")
+    if faults:
+        raise InputError(
+            f"--target {quoted(pattern)} matches {faults[0]}; "
+            f"{table.name} has {listing(headers.values(), 40)}"
+        )
+    return found
+
+
+def _names_rows(table: Table, column: int) -> bool:
+    cells = [cell for cell in table.columns[column] if not is_missing(cell)]
+    are_names = len(set(cells)) == len(cells) > MOST_UNLIKE and not is_numeric(cells)
+    return are_names or is_identifier(table, column)
+
+
+def _distinct(table: Table, columns: list[int]) -> tuple[int, ...]:
+    headers = [table.headers[at] for at in dict.fromkeys(columns)]
+    for header in (header for header in headers if headers.count(header) > 1):
+        raise InputError(f"{table.name} has two columns called {quoted(header)}; rename one")
+    return tuple(dict.fromkeys(columns))
+
+
+def _cells(table: Table, column: int) -> np.ndarray:
+    cells = ["" if cell.casefold() in UNKNOWN else cell for cell in table.columns[column]]
+    return replace(table, headers=[table.headers[column]], columns=[cells]).labels(0)

@@ -1,0 +1,65 @@
+"""The label columns that a model remembers, and whether a lesson agrees with them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.options import Earlier
+from ugcl_jax.data.tables.headers import folded, matches, named
+from ugcl_jax.errors import InputError, listing, notify, quoted
+
+RESERVED = "id", "error", "novelty", "nearest"
+"""The columns of a prediction that stand beside those of its targets."""
+
+
+def remembered(lessons: Sequence[dict[str, Any]]) -> Earlier:
+    """The columns of these records of lessons."""
+    labels = (lesson.get("label") for lesson in reversed(lessons))
+    targets = (name for lesson in lessons for name in lesson.get("targets", ()))
+    return Earlier(tuple(dict.fromkeys(filter(None, labels))), tuple(dict.fromkeys(targets)))
+
+
+def under_known_names(dataset: Dataset, earlier: Earlier) -> Dataset:
+    """`dataset`, where a target that differs from a known one only in case or spacing is it."""
+    known = {folded(name): name for name in earlier.targets if name not in dataset.targets}
+    targets = {
+        name if name in earlier.targets else known.pop(folded(name), name): cells
+        for name, cells in dataset.targets.items()
+    }
+    return replace(dataset, targets=targets)
+
+
+def check_kind(dataset: Dataset, earlier: Earlier, has_targets: bool) -> None:
+    """Refuse named targets for a model of a plain label, and the reverse."""
+    if has_targets and not dataset.targets:
+        raise InputError(
+            f"the model has the targets {listing(earlier.targets)}, and none is read from "
+            f"{dataset.name}; name its columns with --target, and not with --label"
+        )
+    if dataset.targets and not has_targets:
+        raise InputError(
+            "the model has one plain label, and cannot take named targets; give --label, or start "
+            "a new model with a --target for each column"
+        )
+
+
+def check_lesson(dataset: Dataset, earlier: Earlier) -> None:
+    """Refuse a second column that would be mixed into one output, and names that are taken."""
+    for name in (name for name in dataset.targets if name in (*RESERVED, *dataset.details)):
+        raise InputError(f"predictions have a column {quoted(name)} already; rename that target")
+    column = dataset.label_column
+    if not column or not earlier.labels or named(earlier.labels, column):
+        return
+    both = f"--target {quoted(earlier.labels[0])} --target {quoted(column)}"
+    for name in (name for name in earlier.labels if named(dataset.headers, name)):
+        raise InputError(
+            f"the model was taught by the column {quoted(name)}, which {dataset.name} has too, and "
+            f"{quoted(column)} would be mixed into the same output. For an output each, start a "
+            f"new model with {both}; if it is the same label, add --ignore {quoted(name)}"
+        )
+    if len(matches([column, earlier.labels[0]], "label")) < 2:
+        notify(
+            f"{dataset.name}: {quoted(column)} is taught as more of {quoted(earlier.labels[0])}. "
+            f"If it is another property, it needs a model that is made with {both}"
+        )

@@ -1,0 +1,57 @@
+"""Labels of named targets: one text for each item, that holds all which is known of it.
+
+Such a label is a JSON object, as in `{"toxic": "1", "logP": 2.5}`. A class is text, a number is a
+number, and an unknown target is left out. An item with no known target has the empty label.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ugcl_jax.errors import InputError, quoted
+
+
+class Column(NamedTuple):
+    """One target's (K,) labels as text, empty where unknown."""
+
+    labels: np.ndarray
+    is_numeric: bool
+
+
+def joined_labels(columns: Mapping[str, Column]) -> np.ndarray:
+    """(K,) the label of each item, from at least one target."""
+    readers = [float if column.is_numeric else str for column in columns.values()]
+    labels = []
+    for cells in zip(*(column.labels.tolist() for column in columns.values()), strict=True):
+        each = zip(columns, readers, cells, strict=True)
+        known = {name: read(cell) for name, read, cell in each if cell}
+        labels.append(json.dumps(known, ensure_ascii=False) if known else "")
+    return np.array(labels, object)
+
+
+def split_labels(labels: np.ndarray) -> dict[str, Column]:
+    """The inverse of `joined_labels`, for the targets that some item has."""
+    columns: dict[str, Column] = {}
+    cells = {label: cells_of(label) for label in dict.fromkeys(labels.tolist())}
+    for row, label in enumerate(labels.tolist()):
+        for name, value in cells[label].items():
+            if name not in columns:
+                columns[name] = Column(np.full(len(labels), "", object), not isinstance(value, str))
+            columns[name].labels[row] = str(value)
+    return columns
+
+
+def cells_of(label: str) -> dict[str, str | float]:
+    """The known targets of one label."""
+    try:
+        cells = json.loads(label or "{}")
+    except ValueError:
+        cells = None
+    if not isinstance(cells, dict):
+        raise InputError(
+            f"the learner is for named targets, but got the plain label {quoted(label)}; "
+            "build it without multi_target"
+        )
+    return cells

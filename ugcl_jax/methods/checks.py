@@ -1,0 +1,137 @@
+"""What an exact learner knows of its own answers, from its leave-one-out outputs.
+
+A state's `extras["checks"]` holds, by target, either the sorted absolute `errors` of a number, or
+the `calibration` that turns the logits of equally common classes into those of the observed ones.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import log_softmax
+
+from ugcl_jax import metrics
+from ugcl_jax.methods.closed_form.calibration import LEAST_PROBES
+from ugcl_jax.methods.contract import Info
+from ugcl_jax.methods.labelling import TargetOutputs
+
+PRIOR_ITEMS = 2.0
+"""A calibration is drawn towards doing nothing about as hard as so many labels would draw it."""
+
+COVERED = 0.99
+"""A calibration needs probes of the classes that hold this share of all items."""
+
+MOST_CONFUSIONS = 3
+
+
+class HeldOut(NamedTuple):
+    """(K, C) the `outputs` for K taught items, each left out in turn.
+
+    Attributes:
+        codes: (K,) their labels.
+        counts: (C,) all the taught items of each class.
+    """
+
+    outputs: np.ndarray
+    codes: np.ndarray
+    counts: np.ndarray
+
+
+def checked(
+    outputs: TargetOutputs, held_out: HeldOut, is_named: bool = False
+) -> tuple[dict[str, np.ndarray], Info]:
+    """A target's check, and an `estimate` of its scores; nothing if too few items were left out.
+
+    The estimate is for the default answers: those by the observed priors if the target `is_named`.
+    """
+    scores, codes = held_out.outputs.astype(np.float64), held_out.codes
+    if len(codes) < LEAST_PROBES or len(outputs.classes) == 1:
+        return {}, {}
+    if outputs.target.is_numeric:
+        estimate = {"items": len(codes)} | metrics.number_scores(codes, scores[:, 0])
+        return {"errors": np.sort(np.abs(scores[:, 0] - codes))}, {"estimate": estimate}
+    # The probes are chosen evenly by class, and have to stand for the classes as they are.
+    probed = np.bincount(codes, minlength=len(held_out.counts))
+    weights, check = (held_out.counts / np.maximum(probed, 1))[codes], {}
+    if held_out.counts[probed > 0].sum() >= COVERED * held_out.counts.sum():
+        check["calibration"] = _calibration(scores, codes, weights, held_out.counts)
+    answers = (observed_logits(scores, held_out.counts, check) if is_named else scores).argmax(
+        axis=1
+    )
+    estimate = {
+        "items": len(codes),
+        "accuracy": 100 * float(np.average(answers == codes, weights=weights)),
+        "macro_accuracy": metrics.macro_accuracy(codes, answers),
+        "auc": metrics.ranking_scores(codes, scores)["auc"],
+        "confusions": _confusions(codes, answers, outputs.classes),
+    }
+    return check, {"estimate": estimate}
+
+
+def observed_logits(
+    scores: np.ndarray, counts: np.ndarray, check: dict[str, np.ndarray]
+) -> np.ndarray:
+    """(K, C) `scores` for equally common classes, as logits for classes of these (C,) `counts`."""
+    shifts = np.log(counts / counts.sum())
+    if "calibration" not in check:
+        return scores + shifts
+    return _bent(_slopes(scores), check["calibration"]) + shifts
+
+
+def half_width(check: dict[str, np.ndarray], share: float) -> float | None:
+    """The error that `share` of new items stay within; None if too few were left out to say.
+
+    Of n sorted leave-one-out errors, it is number ceil(share (n + 1)), as in conformal prediction.
+    """
+    errors = check.get("errors", np.zeros(0))
+    rank = int(np.ceil(share * (len(errors) + 1) - 1e-9))
+    return float(errors[rank - 1]) if 0 < rank <= len(errors) else None
+
+
+def _slopes(scores: np.ndarray) -> np.ndarray:
+    """(2, K, C) centred scores, as the sum of a part that rises near zero and one far from it."""
+    centred = scores - scores.mean(axis=1, keepdims=True)
+    near = np.arcsinh(centred)
+    return np.stack([near, centred - near])
+
+
+def _bent(slopes: np.ndarray, calibration: np.ndarray) -> np.ndarray:
+    return np.tensordot(calibration[:2], slopes, 1) + calibration[2:]
+
+
+def _calibration(
+    scores: np.ndarray, codes: np.ndarray, weights: np.ndarray, counts: np.ndarray
+) -> np.ndarray:
+    """Two slopes and a bias for each class, of least cross-entropy. No ranking changes."""
+    slopes, own = _slopes(scores), (np.arange(len(codes)), codes)
+    usual, weights = np.r_[1.0, 1.0, np.zeros(len(counts))], weights / weights.sum()
+    pull = PRIOR_ITEMS * np.square(weights).sum()
+
+    def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
+        logs = log_softmax(_bent(slopes, values) + np.log(counts), axis=1)
+        errors = np.exp(logs) * weights[:, None]
+        errors[own] -= weights
+        gradient = np.r_[np.tensordot(slopes, errors, 2), errors.sum(axis=0)]
+        gap = values - usual
+        return pull * gap @ gap / 2 - logs[own] @ weights, gradient + pull * gap
+
+    bounds = [(0.02, None)] * 2 + [(None, None)] * len(counts)
+    return minimize(loss, usual, jac=True, bounds=bounds, tol=1e-10).x
+
+
+def _confusions(
+    codes: np.ndarray, answers: np.ndarray, classes: tuple[str, ...]
+) -> list[dict[str, Any]]:
+    """The commonest mistakes, each with the share of its class that it befalls."""
+    pairs, counts = np.unique(np.c_[codes, answers][codes != answers], axis=0, return_counts=True)
+    sizes = np.bincount(codes)[pairs[:, 0]]
+    # One mistake in a class of two says little.
+    worst = np.argsort(-counts / (sizes + LEAST_PROBES), kind="stable")[:MOST_CONFUSIONS]
+    return [
+        {
+            "label": classes[pairs[at, 0]],
+            "taken_for": classes[pairs[at, 1]],
+            "share": 100 * float(counts[at] / sizes[at]),
+        }
+        for at in worst
+    ]
