@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
-from rdkit import Chem
+from rdkit import Chem, rdBase
 from rdkit.Chem import rdFingerprintGenerator
 from scipy import sparse
 from sklearn.ensemble import RandomForestClassifier
@@ -74,11 +74,17 @@ def label_propagations(dataset: ugcl.Dataset, train: np.ndarray, asked: np.ndarr
             yield "label propagation", classes[scores.argmax(axis=1)]
 
 
-def morgan_forests(dataset: ugcl.Dataset, train: np.ndarray, asked: np.ndarray) -> Candidates:
-    """On 2,048 Morgan counts of radius 2, and the descriptors that `analytic` has."""
+def morgan_rows(dataset: ugcl.Dataset) -> np.ndarray:
+    """2,048 Morgan counts of radius 2, and the descriptors that `analytic` has."""
+    rdBase.DisableLog("rdApp.warning")
     morgan = rdFingerprintGenerator.GetMorganGenerator(radius=2, includeChirality=True)
     counts = [morgan.GetCountFingerprintAsNumPy(Chem.MolFromSmiles(key)) for key in dataset.keys]
-    rows = np.hstack([counts, dataset.graphs.graph_features], dtype=np.float32)
+    return np.hstack([counts, dataset.graphs.graph_features], dtype=np.float32)
+
+
+def morgan_forests(dataset: ugcl.Dataset, train: np.ndarray, asked: np.ndarray) -> Candidates:
+    """On `morgan_rows`."""
+    rows = morgan_rows(dataset)
     yield from _forests("forest on Morgan counts", rows, dataset.labels, train, asked)
 
 

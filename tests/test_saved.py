@@ -42,6 +42,16 @@ def test_a_saved_model_gives_its_answers_and_goes_on_learning(folder, ugcl, tmp_
     assert lesson["skipped"] == model.describe()["items"]
 
 
+@pytest.mark.parametrize("folder", sorted(SAVED.glob("format-*/named/*")), ids=lambda f: f.name)
+def test_a_saved_model_of_named_targets_gives_its_answers_and_goes_on_learning(folder):
+    data, model = folder.parents[1] / "data/assays.csv", Model.load(folder)
+    with (folder.parents[1] / "answers" / f"named_{folder.name}.csv").open() as file:
+        expected = [[float(row["p(polar)"]), float(row["length"])] for row in csv.DictReader(file)]
+    found = [[row["p(polar)"], row["length"]] for row in model.predict(data).rows()]
+    np.testing.assert_allclose(found, expected, atol=5e-3)
+    assert model.learn(data).describe()["targets"]["length"]["items"] == len(expected)
+
+
 @pytest.mark.parametrize("folder", sorted(SAVED.glob("format-*/run")))
 def test_a_saved_run_opens_and_its_config_is_still_understood(folder, ugcl, tmp_path):
     about, run = storage.load(folder / "checkpoint.json")

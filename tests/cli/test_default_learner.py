@@ -27,9 +27,9 @@ def changed(folder, column, change):
 @pytest.mark.parametrize(
     ("settings", "said", "vectors"),
     [
-        ((), "vectors and labels of 60 items", 60),
-        (("--set", "keep=40"), "vectors and labels of 40 items", 40),
-        (("--set", "keep=0"), "nothing of any single item but its hash", 0),
+        ((), "vectors, labels and ids of 60 items", 60),
+        (("--set", "keep=40"), "vectors, labels and ids of 40 items", 40),
+        (("--set", "keep=0"), "only hashes and sums", 0),
         (("--set", "edition=1"), "vectors and labels of 60 items", 60),
     ],
 )
@@ -89,6 +89,21 @@ def test_a_run_that_the_release_began_goes_on_in_the_first_edition(ugcl, tmp_pat
     assert ugcl(*command, "--out", tmp_path / "second").status == 0
     (comparison,) = read_comparisons([begun, tmp_path / "first", tmp_path / "second"])
     assert sorted(m.effective["edition"] for m in comparison.methods.values()) == [1, 2]
+
+
+def test_a_run_that_the_release_began_keeps_its_identifiers_as_features(ugcl, tmp_path):
+    begun = shutil.copytree(SAVED / "release-0.1.0/identifier-run", tmp_path / "run")
+    for _ in range(2):
+        outcome = ugcl("run", begun / "net", "--method", "majority", "--out", begun)
+        assert outcome.status == 0 and "user_id" in outcome.out
+
+
+def test_a_mistyped_number_beside_a_text_is_named_as_it_was_written(ugcl, tmp_path):
+    rows = [(at, "ab"[at % 2], 1990 + at % 20 if at != 5 else 19900, f"w{at}") for at in range(60)]
+    write_csv(tmp_path / "net/nodes.csv", "id,label,year,bio", rows)
+    write_csv(tmp_path / "net/edges.csv", "source,target", [(0, 1)])
+    outcome = ugcl("learn", tmp_path / "m", tmp_path / "net", "--text", "bio", *SMALL)
+    assert "'year' is 19900 for node '5' (row 6), where others lie from 1990 to 2009" in outcome.err
 
 
 def test_runs_on_other_edge_features_do_not_pool(ugcl, tmp_path):

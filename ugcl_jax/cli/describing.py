@@ -191,8 +191,8 @@ def _kept(facts: dict[str, Any]) -> str:
         return "examples from your data"
     held = []
     if keeps.get("vectors"):
-        items = counted(keeps["vectors"], "item")
-        held.append(f"vectors, labels and ids of {items}, which can give those items away")
+        what = "vectors, labels and ids" if has_views or facts["targets"] else "vectors and labels"
+        held.append(f"{what} of {counted(keeps['vectors'], 'item')}, which can give them away")
     if keeps.get("labels"):
         held.append(f"the labels of {counted(keeps['labels'], 'node')}")
     if held:

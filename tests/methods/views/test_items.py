@@ -84,6 +84,13 @@ def test_charges_may_be_drawn_either_way(forms):
     np.testing.assert_allclose(scores, np.tile(scores[0], (len(scores), 1)), atol=1e-3)
 
 
+def test_counter_ions_count_where_the_label_counts_them():
+    forms = [f"{'C' * length}N{'.Cl' * (length % 3)}" for length in range(1, 31)]
+    items = molecules([(form, str(form.count("Cl"))) for form in forms])
+    state = taught(learner_of(), items.select(np.arange(24)))
+    assert list(answers(learner_of(), state, items)[24:]) == list(items.labels[24:])
+
+
 def test_a_mixture_keeps_both_of_its_parts():
     graphs = unlabelled("CCCCCN.CCCCS.Cl", "[Na+].[Cl-]").graphs
     assert graphs.as_parents().sizes.tolist() == [11, 2]
