@@ -15,7 +15,9 @@ from ugcl_jax import api
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/extending.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/extending.md", "docs/targets.md"]
+)
 def test_the_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     program = snippets(ROOT / page)

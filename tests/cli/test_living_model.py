@@ -186,7 +186,7 @@ def test_polar_surface_area_is_learnt_in_two_lessons(ugcl):
         (["learn", "new", "a.csv", "--method", "joint"], "cannot be taught in lessons"),
         (["learn", "new", "a.csv", "--method", "mine.py:mine"], "entry point"),
         (["learn", "new", "a.csv", "--regression"], "row 1: 'alcohol' is not a plain number"),
-        (["learn", "new", "a.csv", "--regression", "--method", "er"], "for regression use"),
+        (["learn", "new", "a.csv", "--regression", "--method", "gesn-slda"], "for regression use"),
         (["learn", "net", "a.csv"], "holds other files and no model"),
         (["predict", "m", "a.csv", "--out", "a.csv"], "must be different files"),
         (["predict", "m", "a.csv", "--fields", "f.csv"], "fields need documents"),
@@ -242,19 +242,18 @@ def test_rows_marked_for_test_are_not_taught_and_are_the_ones_scored():
     assert model.evaluate(table).items() >= {"items": 15, "taught": 0}.items()
 
 
-@pytest.mark.parametrize(("edition", "notice"), [(1, "far outside the range"), (2, "is 500 for")])
-def test_data_of_another_width_or_scale_is_noticed(edition, notice):
+@pytest.mark.parametrize("edition", [1, 2])
+def test_data_of_another_width_or_scale_is_noticed(edition):
     def points(width, scale):
-        features = np.random.default_rng(0).normal(size=(8, width)) * scale
-        return ugcl_jax.from_arrays(np.zeros((0, 2), int), features, list("abababab"))
+        features = np.random.default_rng(0).normal(size=(40, width)) * scale
+        return ugcl_jax.from_arrays(np.zeros((0, 2), int), features, list("ab" * 20))
 
     model = ugcl_jax.Model.create(points(3, 1), random_features=16, edition=edition)
-    with pytest.warns(ugcl_jax.UgclWarning, match=notice):
-        model.learn(
-            ugcl_jax.from_arrays(
-                np.zeros((0, 2), int), np.full((10, 3), 500.0), [None] * 8 + ["c"] * 2
-            )
-        )
+    far = ugcl_jax.from_arrays(
+        np.zeros((0, 2), int), np.full((50, 3), 500), [None] * 40 + ["c"] * 10
+    )
+    with pytest.warns(ugcl_jax.UgclWarning, match="far outside the range"):
+        model.learn(far)
     with pytest.raises(ugcl_jax.InputError, match="other features"):
         model.predict(points(4, 1))
 

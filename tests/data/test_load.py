@@ -132,7 +132,7 @@ def test_an_unknown_source_gets_a_hint():
 
 def test_protocols_hold_stream_settings_only():
     allowed = {"valid_share", "task_sizes", "min_class_size", "first_classes", "metric", "split"}
-    assert len(CATALOGUE) == 12
+    assert len(CATALOGUE) == 17
     assert all(set(entry.protocol) <= allowed for entry in CATALOGUE.values())
 
 

@@ -78,7 +78,7 @@ def test_a_catalogue_name_brings_its_protocol_and_a_path_does_not(tmp_path):
         (SOURCE + "[learner]\nepohcs = 3", [], "'learner.epohcs'; did you mean epochs"),
         (SOURCE + "[learner]\nmemory = -1", [], "learner.memory is -1, but should be greater"),
         (SOURCE + "[learner]\nbeta = nan", [], "learner.beta is nan"),
-        (SOURCE + "[learner]\nregression = true", [], "belongs to ugcl learn"),
+        (SOURCE + "[learner]\nregression = true", [], "give --regression"),
         ("epochs = 3\n" + SOURCE, [], r"belongs under \[learner\]"),
         ('methods = ["er", "er"]\n' + SOURCE, [], "same label"),
         ('methods = [{name = "er", gama = 1}]\n' + SOURCE, [], "methods.er.gama"),

@@ -32,6 +32,7 @@ def test_regression_scores_match_scikit_learn():
     truth, answers = np.random.default_rng(0).normal(size=(2, 20))
     expected = {
         "mae": reference.mean_absolute_error(truth, answers),
+        "rmse": reference.root_mean_squared_error(truth, answers),
         "r2": reference.r2_score(truth, answers),
     }
     assert number_scores(truth, answers) == pytest.approx(expected)

@@ -220,7 +220,7 @@ def test_an_interval_takes_the_conformal_rank():
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_items_of_an_untaught_class_are_novel_and_about_5_per_cent_of_others_pass_095(scenario):
     dataset = easy_dataset(scenario, each=20 if scenario == "nodes-in-graphs" else 100)
-    is_new, is_held = dataset.labels == dataset.labels[0], RNG.random(len(dataset)) < 0.4
+    is_new, is_held = dataset.labels == dataset.labels[0], np.arange(len(dataset)) % 5 < 2
     taught = replace(dataset, labels=np.where(is_new | is_held, "", dataset.labels))
     answers = ugcl.Model.create(taught, random_features=48).predict(dataset, novelty=True)
     ordinary = is_held & ~is_new

@@ -10,6 +10,7 @@ from ugcl_jax.cli import backend
 from ugcl_jax.cli.running import carry_out, resumable
 from ugcl_jax.cli.terminal import note, say, say_pairs, say_table
 from ugcl_jax.errors import TrainingError
+from ugcl_jax.experiments.report.tables import score_figure
 from ugcl_jax.experiments.run.folder import TRIALS, as_begun, new_folder
 from ugcl_jax.experiments.search.config import read_search
 from ugcl_jax.experiments.search.folder import BEST_CONFIG, BEST_RUN, TABLE, SearchFolder, Trial
@@ -21,7 +22,7 @@ from ugcl_jax.experiments.search.trials import (
     run_trials,
     winners,
 )
-from ugcl_jax.experiments.wording import assigned, counted, figure, score_figure
+from ugcl_jax.experiments.wording import assigned, counted, figure
 from ugcl_jax.storage import files as storage
 
 

@@ -1,11 +1,8 @@
 """Figures and protocols in words, the same on the terminal and in reports."""
 
 import json
-import math
 import unicodedata
 from typing import Any
-
-from ugcl_jax.metrics import ERRORS
 
 
 def figure(value: float | None, deviation: float | None = None) -> str:
@@ -13,19 +10,6 @@ def figure(value: float | None, deviation: float | None = None) -> str:
     if value is None:
         return "-"
     return f"{value:z.1f}" if deviation is None else f"{value:z.1f} ± {deviation:.1f}"
-
-
-def score_figure(metric: str, value: float | None, deviation: float | None = None) -> str:
-    """`figure`, but an error, which may have any unit, gets three digits."""
-    if metric not in ERRORS or value is None:
-        return figure(value, deviation)
-    places = max(2 - math.floor(math.log10(abs(value) or 1)), 0) if abs(value) > 1e-9 else 2
-    return f"{value:z.{places}f}" + ("" if deviation is None else f" ± {deviation:.{places}f}")
-
-
-def score_unit(metric: str) -> str:
-    """For an axis."""
-    return "lower is better" if metric in ERRORS else "%"
 
 
 def counted(count: int, noun: str) -> str:

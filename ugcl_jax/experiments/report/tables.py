@@ -1,11 +1,12 @@
 """The ranking as rows, and as CSV, Markdown and LaTeX in which a user's labels stay text."""
 
+import math
 import re
 
 from ugcl_jax.experiments.csv_text import to_csv
 from ugcl_jax.experiments.report.pooling import Comparison
 from ugcl_jax.experiments.results import MethodRuns
-from ugcl_jax.experiments.wording import counted, harmless, score_figure
+from ugcl_jax.experiments.wording import counted, figure, harmless
 from ugcl_jax.metrics import ERRORS
 
 HEADINGS = {
@@ -43,6 +44,19 @@ def score_columns(comparison: Comparison, brief: bool = False) -> dict[str, str]
     # Only where tasks are classes can it help to know an item's task.
     lacking += ["task_il_ap"] * (not comparison.protocol["classes_kept"])
     return {s: HEADINGS[s] for s in (BRIEF if brief else HEADINGS) if s not in lacking}
+
+
+def score_figure(metric: str, value: float | None, deviation: float | None = None) -> str:
+    """`figure`, but an error, which may have any unit, gets three digits."""
+    if metric not in ERRORS or value is None:
+        return figure(value, deviation)
+    places = max(2 - math.floor(math.log10(abs(value) or 1)), 0) if abs(value) > 1e-9 else 2
+    return f"{value:z.{places}f}" + ("" if deviation is None else f" ± {deviation:.{places}f}")
+
+
+def score_unit(metric: str) -> str:
+    """For an axis."""
+    return "lower is better" if metric in ERRORS else "%"
 
 
 def score_cell(method: MethodRuns, score: str) -> str:

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ugcl_jax.experiments.report.charts import SCORE_COLOURS, ink, line_style, scale_of, shortened
+from ugcl_jax.experiments.report.tables import score_unit
 from ugcl_jax.experiments.results import methods_of
-from ugcl_jax.experiments.wording import score_unit
 
 PANELS_ACROSS = 4
 MOST_LABELLED_TASKS = 8

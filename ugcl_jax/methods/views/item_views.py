@@ -224,11 +224,13 @@ class NodeInGraphViews(RangedViews):
 
     def views(self, model: Params) -> dict[str, View]:
         # Blank boxes taken as background hide fields, and that noise drives the choice too high.
+        # It would also mislead a mix, so the other views have to prove better by themselves.
         search = WIDE_SEARCH._replace(most=0.1)
+        spare: dict[str, Any] = {"usual": 0, "rival": "surroundings"}
         return {
             "surroundings": View("surroundings", Linear(search)),
-            "columns": View("columns", Linear(USUAL_SEARCH, standardise=True), usual=0),
-            "words": View("words", NaiveBayes(USUAL_SEARCH), usual=0),
+            "columns": View("columns", Linear(USUAL_SEARCH, standardise=True), **spare),
+            "words": View("words", NaiveBayes(USUAL_SEARCH), **spare),
         }
 
     def encode(self, model: Params, graph: GraphsTuple) -> Encodings:

@@ -57,7 +57,10 @@ def row_length(graphs: GraphSet) -> float:
 
 @dataclass(frozen=True)
 class PooledFeatures(GraphFeatures):
-    """`GraphFeatures`, where each node also hears the features of its incoming edges."""
+    """`GraphFeatures`, with random units over each edge and its sender among the pooled inputs.
+
+    They do not drive the reservoir, where edges that say nothing would blur all else.
+    """
 
     @property
     def reads_edge_features(self) -> bool:
@@ -82,7 +85,6 @@ class PooledFeatures(GraphFeatures):
             plain_edges=_plain(rng, edges, PLAIN_EDGE_COLUMNS),
             of_edges=rng.normal(size=(edges, EDGE_UNITS)),
             of_senders=rng.normal(size=(graphs.width, EDGE_UNITS)) / length,
-            of_messages=rng.normal(size=(EDGE_UNITS, units)) * gains / (3 * np.sqrt(EDGE_UNITS)),
         )
 
     def inputs(
@@ -97,8 +99,7 @@ class PooledFeatures(GraphFeatures):
         senders = project(bounded, params["of_senders"])[graph.senders]
         messages = jnp.tanh(saturated(edges) @ params["of_edges"]) * (1 + jnp.tanh(senders))
         heard = _incoming(graph, jnp.hstack([messages, edges @ params["plain_edges"]]))
-        drive += heard[:, :EDGE_UNITS] @ params["of_messages"]
-        return drive, jnp.hstack([plain, heard[:, EDGE_UNITS:]])
+        return drive, jnp.hstack([plain, heard])
 
 
 @dataclass(frozen=True)
