@@ -157,6 +157,7 @@ def test_a_network_may_grow_between_lessons(ugcl, method):
 def test_polar_surface_area_is_learnt_in_two_lessons(ugcl):
     lines = Path(RDConfig.RDDataDir, "NCI", "first_5k.tpsa.csv").read_text().splitlines()
     rows = [line.split(",") for line in lines if not line.startswith("#")]
+    rows = [row for row in rows if "." not in row[0]]  # Their area counts the counter-ions.
     for start in (0, 1):
         lesson = write_csv(Path("part.csv"), "smiles,label", rows[start::8])
         assert ugcl("learn", "m", lesson, "--regression", *SMALL).status == 0

@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 from generated import molecule_rows, receipt_rows, write_csv, write_network
 
-from ugcl_jax import InputError, Model, ReadOptions, StreamOptions, from_smiles, load, make_stream
+from ugcl_jax import (
+    InputError,
+    Model,
+    ReadOptions,
+    StreamOptions,
+    UgclWarning,
+    from_smiles,
+    load,
+    make_stream,
+)
 from ugcl_jax.data.labels import positive_class, target_columns
 from ugcl_jax.experiments.report import read_comparisons
 
@@ -118,7 +127,7 @@ def test_a_column_of_names_is_no_target(tmp_path):
     [
         (["1.0", "0", "NaN", "-", "1"], ["1", "0", "", "", "1"], False),
         (["+", "-", "-", None, "+"], ["+", "-", "-", "", "+"], False),
-        (["<10", ">10", "<10", "", ">10"], ["<10", ">10", "<10", "", ">10"], False),
+        (["<10", ">50", "10-50", "", ">50"], ["<10", ">50", "10-50", "", ">50"], False),
         (["2.5", ">10", "3", "<= 0.1", "7"], ["2.5", "", "3.0", "", "7.0"], True),
     ],
 )
@@ -137,11 +146,39 @@ def test_a_targets_values_decide_its_kind(cells, expected, is_numeric):
         ("inactive", "active"),
         ("-", "+"),
         ("non-binder", "binder"),
+        ("BBB-", "BBB+"),
+        ("low", "high"),
         ("a", "b"),
     ],
 )
 def test_the_positive_class_is_the_one_that_means_yes(pair):
     assert positive_class(pair) == positive_class(pair[::-1]) == pair[1]
+
+
+def test_a_known_target_is_read_as_its_first_lesson_was():
+    def column(cells, classes):
+        dataset = from_smiles(["C"] * len(cells)).with_targets({"y": cells})
+        return target_columns(dataset, ReadOptions(), known={"y": classes})
+
+    assert not column(range(7), tuple("0123456"))["y"].is_numeric
+    with pytest.warns(UgclWarning, match="no value for 'y'"):
+        assert column(["-", "-"], ("0", "1")) == {}
+    with pytest.raises(InputError, match="holds measurements"):
+        column([0.5, 1], ("0", "1"))
+
+
+def test_observed_priors_are_not_counted_twice():
+    data = from_smiles(["C" * length for length in range(1, 7)], list("aaaabb"))
+    answers = Model.create(data, "majority").predict(data, probabilities=True, priors="observed")
+    np.testing.assert_allclose(answers.probabilities["b"], 1 / 3, rtol=1e-5)
+
+
+def test_a_task_without_two_classes_to_score_is_named():
+    data = from_smiles(["C" * length for length in range(1, 41)])
+    stream = make_stream(
+        data.with_targets({"a": [0] * 40, "b": [0, 1] * 20}), StreamOptions(test_share=0.4)
+    )
+    assert stream.protocol()["tasks_without_test_items"] == [1]
 
 
 def test_a_censored_label_is_left_out_or_under_strict_refused(ugcl, tmp_path):

@@ -142,6 +142,9 @@ def test_a_target_that_loses_kept_items_to_another_is_solved_again():
     later = model.learn(with_targets("graphs", "third", seed=1))
     assert len(later.state.extras["targets"]["odd"]["examples"]["hashes"]) < 40
     assert later.evaluate(with_targets("graphs", "odd", seed=2))["auc"] > 98
+    views = (each.model["targets"]["odd"]["views"]["embedding"] for each in (state, later.state))
+    assert_same(*views)
+    assert later.lessons[-1]["targets"]["odd"]["estimate"]["items"] < 40
     assert_same(state.model, before)
     assert list(state.extras["targets"]) == ["odd"]
 

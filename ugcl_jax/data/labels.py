@@ -21,7 +21,7 @@ MOST_GRADES = 10
 
 _CENSORED = re.compile(r"(?:[<>]=?|[≤≥])\s*[-+\u2212]?[.,]?\d.*")
 _WHOLE = re.compile(r"[-+]?\d+([.,]0+)?")
-_POSITIVE = re.compile(r"1|\+|true|t|yes|y|pos(itive)?|active|toxic|hit|present")
+_POSITIVE = re.compile(r"1|.*\+|true|t|yes|y|pos(itive)?|active|toxic|hit|present|high")
 _NEGATIVE = re.compile(
     r"0|-1?|false|f|no|n|neg(ative)?|absent|none|(in|un|non?|not)[-_ ]?(?P<of>.+)"
 )
@@ -38,29 +38,20 @@ def target_columns(
     dataset: Dataset,
     options: ReadOptions,
     regression: bool = False,
-    known: Mapping[str, bool] | None = None,
+    known: Mapping[str, tuple[str, ...]] | None = None,
 ) -> dict[str, Column]:
     """The dataset's targets that have any value, each as classes or as numbers.
 
     Args:
         dataset: with `targets`.
         options: for `strict` and `max_classes`.
-        regression: take them as numbers, whatever their values look like.
-        known: by name, whether a target is numeric, where earlier data has settled that.
+        regression: take new ones as numbers, whatever their values look like.
+        known: by name, the classes that earlier data has given a target; none for a number.
     """
     columns, known = {}, known or {}
     for name, cells in dataset.targets.items():
         where = f"the target {quoted(name)} of {dataset.name}"
-        values = [c for c in cells.tolist() if not (is_missing(c) or _CENSORED.fullmatch(c))]
-        plain = set(filter(is_number, set(values)))
-        has_numbers = 2 * sum(value in plain for value in values) > len(values)
-        is_measured = has_numbers and _are_measurements(values)
-        is_numeric = known.get(name, regression or is_measured)
-        if is_measured and not is_numeric and name in known:
-            raise InputError(
-                f"{where} holds measurements, but the model has it as classes; "
-                "start a new model, and teach it with --regression"
-            )
+        has_numbers, is_numeric = _kind(cells, known.get(name), regression, where)
         if is_numeric or has_numbers:
             cells = text_array("" if is_missing(cell) else cell for cell in cells.tolist())
             cells = _uncensored(dataset, cells, where, options.strict)
@@ -111,6 +102,25 @@ def as_number(text: str) -> float | None:
         return float(text) if math.isfinite(float(text)) else None
     except ValueError:
         return None
+
+
+def _kind(
+    cells: np.ndarray, classes: tuple[str, ...] | None, regression: bool, where: str
+) -> tuple[bool, bool]:
+    """Whether a target's values are written as numbers, and whether they are measurements."""
+    values = [c for c in cells.tolist() if not (is_missing(c) or _CENSORED.fullmatch(c))]
+    if classes is None:
+        plain = set(filter(is_number, set(values)))
+        are_most = 2 * sum(value in plain for value in values) > len(values) or not values
+        has_numbers = are_most or 2 * len(plain) > len(set(values))
+        return has_numbers, regression or (has_numbers and _are_measurements(values))
+    new = list(filter(is_number, set(values) - set(classes)))
+    if classes and all(map(is_number, classes)) and _are_measurements(new):
+        raise InputError(
+            f"{where} holds measurements, but the model has it as classes; start a new model, and "
+            "teach that target in a lesson of its own with --regression"
+        )
+    return all(map(is_number, classes)), not classes
 
 
 def _are_measurements(values: list[str]) -> bool:

@@ -8,10 +8,11 @@ from scipy.special import softmax
 
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.labels import natural_order, positive_class
-from ugcl_jax.errors import InputError, listing, notify, quoted
+from ugcl_jax.errors import InputError, listing, notify
 from ugcl_jax.estimator import lessons
 from ugcl_jax.estimator.predictions import Predictions
 from ugcl_jax.methods.checks import half_width, observed_logits
+from ugcl_jax.methods.closed_form.calibration import LEAST_PROBES
 from ugcl_jax.methods.labelling import TargetOutputs
 
 Priors: TypeAlias = Literal["equal", "observed"]
@@ -24,12 +25,14 @@ class Reader(NamedTuple):
         name: the target's; empty for a plain label.
         counts: (C,) the taught items of each class.
         check: what the learner knows of its own answers; see `methods.checks`.
+        evened: how far its scores take the classes as equally common, from 0 to 1.
     """
 
     name: str
     outputs: TargetOutputs
     counts: np.ndarray
     check: dict[str, np.ndarray]
+    evened: float
 
     @property
     def is_undecided(self) -> bool:
@@ -46,7 +49,7 @@ class Reader(NamedTuple):
         priors = priors or ("observed" if self.name else "equal")
         if priors == "equal" or self.outputs.target.is_numeric:
             return own
-        return observed_logits(own, self.counts, self.check)
+        return observed_logits(own, self.counts**self.evened, self.check)
 
     def predictions(
         self, dataset: Dataset, logits: np.ndarray, probabilities: bool, interval: float | None
@@ -55,8 +58,9 @@ class Reader(NamedTuple):
         target, classes, _ = self.outputs
         labels, confidence = target.decode(logits, classes)
         if target.is_numeric:
-            reach = None if interval is None else self._half_width(interval)
-            low, high = (None, None) if reach is None else (labels - reach, labels + reach)
+            reach = None if interval is None else half_width(self.check, interval)
+            ends = [None if interval is None else np.full(len(labels), None)] * 2
+            low, high = ends if reach is None else (labels - reach, labels + reach)
             return Predictions(dataset, labels, None, low=low, high=high)
         chances = dict(zip(classes, softmax(logits, axis=1).T, strict=True))
         if self.is_undecided:
@@ -65,17 +69,6 @@ class Reader(NamedTuple):
         listed = {name: chances[name] for name in natural_order(classes) if probabilities}
         positive = None if self.positive is None else chances[self.positive]
         return Predictions(dataset, labels, confidence, listed, positive)
-
-    def _half_width(self, share: float) -> float:
-        reach, which = half_width(self.check, share), f" of {quoted(self.name)}" * bool(self.name)
-        if reach is None:
-            raise InputError(
-                f"an interval of {share:g}{which} needs the leave-one-out errors of at least "
-                f"{max(round(share / (1 - share)), 10):,} items, and the model has "
-                f"{len(self.check.get('errors', ())):,}; analytic and gesn-ridge measure them "
-                "in each lesson"
-            )
-        return reach
 
 
 def check_requests(
@@ -97,8 +90,23 @@ def check_requests(
         raise InputError(
             "--interval needs a number, and the model predicts classes; see --probabilities"
         )
+    if interval is not None:
+        _check_interval([r for r in readers.values() if r.outputs.target.is_numeric], interval)
     if undecided := [name for name, reader in readers.items() if reader.is_undecided]:
         notify(f"{listing(undecided)}: undecided, with one class so far; teach an item of another")
+
+
+def _check_interval(numeric: list[Reader], share: float) -> None:
+    lacking = [reader.name for reader in numeric if half_width(reader.check, share) is None]
+    problem = (
+        f"an interval of {share:g} needs the leave-one-out errors of at least "
+        f"{max(round(share / (1 - share)), LEAST_PROBES):,} items, which analytic and gesn-ridge "
+        "measure in each lesson"
+    )
+    if len(lacking) == len(numeric):
+        raise InputError(f"{problem}; this model has fewer")
+    if lacking:
+        notify(f"{problem}; that of {listing(lacking)} is left empty")
 
 
 def describe_target(reader: Reader, history: Iterable[dict[str, Any]]) -> dict[str, Any]:

@@ -35,7 +35,7 @@ def check_kind(dataset: Dataset, earlier: Earlier, has_targets: bool) -> None:
     if has_targets and not dataset.targets:
         raise InputError(
             f"the model has the targets {listing(earlier.targets)}, and none is read from "
-            f"{dataset.name}; name its columns with --target, and not with --label"
+            f"{dataset.name}; give data that has one, and no --label"
         )
     if dataset.targets and not has_targets:
         raise InputError(

@@ -37,7 +37,8 @@ def evaluated(
     """
     labelled = {name: column.labels != "" for name, column in columns.items()}
     if not any(mask.any() for mask in labelled.values()):
-        raise InputError(f"{dataset.name} has no labelled item; name the column with --label")
+        flag = "--target" if dataset.targets else "--label"
+        raise InputError(f"{dataset.name} has no labelled item; name the column with {flag}")
     is_test = np.any(list(labelled.values()), axis=0) & (dataset.split == TEST)
     labelled = {name: mask & is_test if is_test.any() else mask for name, mask in labelled.items()}
     known = {

@@ -120,6 +120,14 @@ def without_known_fields(dataset: Dataset, guesses: np.ndarray) -> Dataset:
     return replace(dataset, labels=labels)
 
 
+def distinct_ids(dataset: Dataset) -> np.ndarray:
+    """(K,) the items' ids. Where they recur from graph to graph, the graph's comes first."""
+    graphs = dataset.details.get("graph", dataset.details.get("document"))
+    if graphs is None or len(set(dataset.ids)) == len(dataset):
+        return dataset.ids
+    return graphs + "/" + dataset.ids
+
+
 def item_keys(dataset: Dataset, edges: bool) -> np.ndarray:
     """(K,) 64-bit hashes that identify items from one file to the next.
 
@@ -137,9 +145,14 @@ def describe(
     """The record of a lesson, for a model that had the `known` targets before it."""
 
     def of_target(name: str, info: Info) -> dict[str, Any]:
-        labels, is_numeric = selection.columns[name]
+        labels, is_numeric = selection.columns.get(name, Column(np.zeros(0, object), False))
         examples = Counter(() if is_numeric else labels[labels != ""])
         earlier = known[name].classes if name in known else ()
+        if name and len(earlier) == 2 and (new := natural_order(examples.keys() - set(earlier))):
+            notify(
+                f"{quoted(name)} had the classes {listing(earlier)}, and now gains {listing(new)}, "
+                f"so p({name}) becomes that of the predicted class"
+            )
         return {
             "classes": {label: examples[label] for label in natural_order(examples)},
             "new_classes": natural_order(examples.keys() - set(earlier)),
@@ -150,7 +163,9 @@ def describe(
         return record | {"label": dataset.label_column} | of_target(PLAIN, info)
     learnt = {name: int(np.sum(own.labels != "")) for name, own in selection.columns.items()}
     infos = info.get("targets", {})
-    targets = {n: {"learnt": k} | of_target(n, infos.get(n, {})) for n, k in learnt.items() if k}
+    # A target that has lost kept items to others is solved again, though it is not taught.
+    names = dict.fromkeys([*(name for name in learnt if learnt[name]), *infos])
+    targets = {n: {"learnt": learnt.get(n, 0)} | of_target(n, infos.get(n, {})) for n in names}
     return record | {"classes": {}, "new_classes": [], "targets": targets}
 
 

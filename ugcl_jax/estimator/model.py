@@ -207,7 +207,6 @@ class Model:
     ) -> dict[str, Any]:
         """Scores on the labelled items of `data`; only on its test rows, if it marks any."""
         readers = self._readers()
-        check_requests(readers, priors=priors)
         dataset = self._read_labelled(data, options or ReadOptions())
         if unknown := [name for name in dataset.targets if name not in readers]:
             notify(f"the model was not taught {listing(unknown)}, so that is not scored")
@@ -216,6 +215,7 @@ class Model:
             )
             columns.check_kind(dataset, columns.remembered(self.lessons), has_targets=True)
         given = self._columns(dataset, options or ReadOptions())
+        check_requests({name: readers[name] for name in given} or readers, priors=priors)
         keys = lessons.item_keys(dataset, self.hashes_edges)
 
         def answer(chosen: np.ndarray) -> dict[str, np.ndarray]:
@@ -282,11 +282,15 @@ class Model:
     def _readers(self) -> dict[str, Reader]:
         """By target, in the order in which the lessons named them."""
         outputs, readers = self._labelling.outputs(self.state.classes), {}
-        checks = self.state.extras.get("checks", {}) if isinstance(self.state.extras, dict) else {}
+        extras = self.state.extras if isinstance(self.state.extras, dict) else {}
+        checks, evened = extras.get("checks", {}), 1.0
+        if not (self.settings.multi_target or extras.keys() & {"checks", "moments"}):
+            # A softmax has learnt how common the classes are, but for what its loss has evened.
+            evened = self.settings.class_balance * (self.method != "majority")
         for name in columns.remembered(self.lessons).targets or outputs:
             totals = lessons.class_totals(lessons.records_of(self.lessons, name))
             counts = np.array([totals.get(label, 1) for label in outputs[name].classes], float)
-            readers[name] = Reader(name, outputs[name], counts, checks.get(name, {}))
+            readers[name] = Reader(name, outputs[name], counts, checks.get(name, {}), evened)
         return readers
 
     def _read_labelled(self, data: Data, options: ReadOptions) -> Dataset:
@@ -301,7 +305,9 @@ class Model:
         if not dataset.targets:
             return self._labelling.columns(dataset.labels)
         outputs = self._labelling.outputs(self.state.classes)
-        known = {name: own.target.is_numeric for name, own in outputs.items()}
+        known = {name: own.classes for name, own in outputs.items()}
+        if regression and (classed := [name for name in dataset.targets if known.get(name)]):
+            notify(f"--regression has no effect on {listing(classed)}, taught as classes before")
         return target_columns(dataset, options, regression, known)
 
     def _taught(self, dataset: Dataset, labels: np.ndarray) -> tuple[State, Info]:
@@ -309,7 +315,7 @@ class Model:
         if not (labels != "").any():
             return self.state, Info()
         # A buffer of stored items has no use for ids, and would save them.
-        ids = None if self.learner.novelty is None else dataset.ids
+        ids = None if self.learner.novelty is None else lessons.distinct_ids(dataset)
         items = replace(dataset.items(), labels=labels, ids=ids).select(labels != "")
         outliers.warn_of_other_units(dataset, items, self.state.model)
         state, info = self.learner.learn(self.state, items)

@@ -65,7 +65,8 @@ class Predictions:
         details, matrix = self.dataset.details, self.dataset.graphs.adjacency
         if "text" not in details or self.confidence is None:
             raise InputError(
-                f"{self.dataset.name}: fields need documents with classes; leave out --fields"
+                f"{self.dataset.name}: fields need documents with classes as their plain label; "
+                "leave out --fields"
             )
         receivers = np.repeat(np.arange(len(self.labels)), np.diff(matrix.indptr))
         alike = self.labels[receivers] == self.labels[matrix.indices]

@@ -58,9 +58,11 @@ def checked(
     answers = (observed_logits(scores, held_out.counts, check) if is_named else scores).argmax(
         axis=1
     )
+    # The only item of a class cannot be left out, and would be missed.
+    lone = np.sum(held_out.counts == 1) / held_out.counts.sum()
     estimate = {
         "items": len(codes),
-        "accuracy": 100 * float(np.average(answers == codes, weights=weights)),
+        "accuracy": 100 * float(np.average(answers == codes, weights=weights) * (1 - lone)),
         "macro_accuracy": metrics.macro_accuracy(codes, answers),
         "auc": metrics.ranking_scores(codes, scores)["auc"],
         "confusions": _confusions(codes, answers, outputs.classes),

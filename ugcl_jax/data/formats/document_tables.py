@@ -16,7 +16,7 @@ from ugcl_jax.data.tables.headers import folded, has_roles, matches
 from ugcl_jax.data.tables.label_columns import chosen_labels
 from ugcl_jax.data.tables.numerals import numbers
 from ugcl_jax.data.tables.table import Table
-from ugcl_jax.errors import listing, notify, quoted
+from ugcl_jax.errors import InputError, listing, notify, quoted
 from ugcl_jax.graphs.collection import BACKGROUND
 
 CORNERS = ("x0", "y0", "x1", "y1")
@@ -48,6 +48,8 @@ def table_documents(
     roles = needed(table, "document", "text", "page", "box", *_box_roles(table))
     columns = chosen_labels(table, options, roles)
     label = columns.label
+    if columns.targets and options.blank == "other":
+        raise InputError("in a named target a blank is unknown; fill it in, and leave out --blank")
     split, task = table.split(label, together=documents), table.task(label)
     labels = written = table.labels(label)[rows]
     if label is not None:

@@ -57,6 +57,15 @@ class TargetStream(NumberStream):
     def _scored(self, number: int, stage: int) -> np.ndarray:
         return (self.parts == self.options.score_on) & self._has(number)
 
+    def _has_score(self, number: int) -> bool:
+        """ROC AUC needs two classes that are both taught and scored."""
+        labels = (self.columns[name].labels for name in self.task_classes[number])
+        parts = self.parts == TRAIN, self.parts == self.options.score_on
+        shared = (set(own[parts[0]]) & set(own[parts[1]]) - {""} for own in labels)
+        if self.metric == "roc-auc":
+            return any(len(classes) > 1 for classes in shared)
+        return super()._has_score(number)
+
     def _has(self, number: int) -> np.ndarray:
         return np.any(
             [self.columns[name].labels != "" for name in self.task_classes[number]], axis=0

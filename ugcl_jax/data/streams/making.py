@@ -13,7 +13,14 @@ from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.streams.columns import NumberStream, TargetStream
 from ugcl_jax.data.streams.rules import STREAM_RULES, TaskClasses
 from ugcl_jax.data.streams.scaffolds import scaffold_groups
-from ugcl_jax.data.streams.splits import TRAIN, fold_split, given_split, group_split, random_split
+from ugcl_jax.data.streams.splits import (
+    TEST,
+    TRAIN,
+    fold_split,
+    given_split,
+    group_split,
+    random_split,
+)
 from ugcl_jax.data.streams.stream import Stream, StreamOptions
 from ugcl_jax.errors import InputError, listing, notify
 from ugcl_jax.graphs.collection import among, offsets_of
@@ -94,7 +101,9 @@ def _of_targets(dataset: Dataset, options: StreamOptions, seed: int, fold: int) 
         raise InputError(f"{dataset.name} has no value in any target; check --target")
     numeric = [name for name, column in columns.items() if column.is_numeric]
     metric = options.metric or ("rmse" if numeric else "roc-auc")
-    if metric == "micro-f1" or (numeric and (metric != "rmse" or len(numeric) < len(columns))):
+    if metric in ("micro-f1", "accuracy") or (
+        numeric and (metric != "rmse" or len(numeric) < len(columns))
+    ):
         raise InputError(
             f"{dataset.name}: a run has one metric, and {metric} does not suit all the targets "
             f"(numbers: {listing(numeric) or 'none'}); run classes and numbers apart, or take all "
@@ -202,7 +211,12 @@ def _split(
     valid, test = _seeded_shares(dataset, options).values()
     split_by = "scaffold" if by_scaffold else STREAM_RULES[dataset.scenario].split_by
     note = f"seeded {100 * (1 - valid - test):g}/{100 * valid:g}/{100 * test:g} by {split_by}"
-    return (group_split if by_scaffold else random_split)(dataset, used, (valid, test), seed), note
+    parts = (group_split if by_scaffold else random_split)(dataset, used, (valid, test), seed)
+    if by_scaffold and test and TEST not in parts:
+        raise InputError(
+            f"{dataset.name} has no scaffold that is small enough to test on; split at random"
+        )
+    return parts, note
 
 
 def _has_own_split(dataset: Dataset, options: StreamOptions) -> bool:

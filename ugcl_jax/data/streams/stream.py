@@ -82,7 +82,7 @@ class Stream:
     def protocol(self) -> dict[str, Any]:
         """All that a score depends on besides the method, in JSON values."""
         dataset, options = self.dataset, self.options
-        untested = [t + 1 for t in range(len(self)) if not self._scored(t, len(self) - 1).any()]
+        untested = [t + 1 for t in range(len(self)) if not self._has_score(t)]
         return {
             "data": dataset.name,
             "scenario": dataset.scenario,
@@ -96,6 +96,9 @@ class Stream:
             "score_on": options.score_on,
             "tasks_without_test_items": untested,
         }
+
+    def _has_score(self, number: int) -> bool:
+        return bool(self._scored(number, len(self) - 1).any())
 
     def _classes(self) -> dict[str, Any]:
         labels = self.dataset.labels

@@ -1,6 +1,5 @@
 """The ranking as rows, and as CSV, Markdown and LaTeX in which a user's labels stay text."""
 
-import math
 import re
 
 from ugcl_jax.experiments.csv_text import to_csv
@@ -50,8 +49,9 @@ def score_figure(metric: str, value: float | None, deviation: float | None = Non
     """`figure`, but an error, which may have any unit, gets three digits."""
     if metric not in ERRORS or value is None:
         return figure(value, deviation)
-    places = max(2 - math.floor(math.log10(abs(value) or 1)), 0) if abs(value) > 1e-9 else 2
-    return f"{value:z.{places}f}" + ("" if deviation is None else f" ± {deviation:.{places}f}")
+    return (f"{value:z.0f}" if 100 <= abs(value) < 1e6 else f"{value:z#.3g}") + (
+        "" if deviation is None else f" ± {deviation:.2g}"
+    )
 
 
 def score_unit(metric: str) -> str:

@@ -88,7 +88,7 @@ def prepare(config: Config, searched: Mapping[str, Collection[str]] | None = Non
     if len(first.protocol()["tasks_without_test_items"]) == len(first):
         raise InputError(
             f"{dataset.name} gives no {config.stream.score_on} item to score; mark some in the "
-            "split column, or give a class at least three items"
+            "split column, or give a class at least three items, or a target two classes"
         )
     config.warn_of_unread(dataset.scenario, searched or {})
     warn_of_slips(dataset)

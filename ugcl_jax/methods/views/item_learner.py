@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ugcl_jax.graphs.collection import DESCRIPTORS, Items
+from ugcl_jax.graphs.collection import DESCRIPTORS, Items, take_rows
 from ugcl_jax.graphs.devices import mesh_of
 from ugcl_jax.graphs.padded import GraphsTuple
 from ugcl_jax.methods.contract import Info, Learner, State, check_scenario
@@ -19,13 +19,14 @@ from ugcl_jax.methods.views.novelty import Likeness
 from ugcl_jax.methods.views.panel import Panel, in_columns, mixed, opinions_of, target_in
 from ugcl_jax.methods.views.recall import recalled, remembered
 from ugcl_jax.methods.views.tally import CHUNK, PROBES, Share, tallied
-from ugcl_jax.models.params import Params
+from ugcl_jax.models.params import Params, as_float32
 
 
 class ItemLearner:
     """Every item enters the views' statistics. Up to `keep` also serve the kernels and the mix.
 
-    A lesson solves only the targets that it teaches, and any that has lost kept items to it.
+    A lesson solves only the targets that it teaches, and any that has lost kept items to it. Of
+    such a target it leaves the views that go by sums, which other targets' items could only blur.
     """
 
     def __init__(self, settings: Settings, parts: ItemViews) -> None:
@@ -56,8 +57,11 @@ class ItemLearner:
             if name in shares or not is_whole:
                 lesson = len(shares[name].rows) if name in shares else 0
                 share = 1.0 if keeps_items else lesson / tally["counts"].sum()
-                solved = self._solved(extras, model, name, outputs[name], (pool, own), share)
-                targets[name], infos[name] = solved
+                standing = {} if lesson else _standing(model["targets"][name], tally, before, own)
+                held = pool, own, standing
+                targets[name], infos[name] = self._solved(
+                    extras, model, name, outputs[name], held, share
+                )
             elif earlier is not None and keeps_items:
                 moves = pool.rows(earlier.hashes), len(pool.hashes)
                 targets[name] = self._placed(model, model["targets"][name], *moves)
@@ -123,15 +127,23 @@ class ItemLearner:
         model: Params,
         name: str,
         outputs: TargetOutputs,
-        held: tuple[Pool, Examples],
+        held: tuple[Pool, Examples, dict[str, Any]],
         share: float,
     ) -> tuple[Params, Info]:
         """A target's part of the model. Its choices and its check go into `extras`."""
-        (pool, examples), keeps_items = held, extras["quota"] > 0
+        (pool, examples, standing), keeps_items = held, extras["quota"] > 0
         views, rows = self._parts.views(model), pool.rows(examples.hashes)
         panel = Panel.of(self._settings, views, outputs, keeps_items, self._parts.size_power)
         probed = _cut(pool.encodings, rows)
-        solved = panel.solved(extras, name, probed, examples, share)
+        solved = panel.solved(extras, name, probed, examples, share, standing)
+        tally = extras["targets"][name]
+        tally.pop("opinions", None)
+        if keeps_items and self._settings.multi_target:
+            summed = (key for key, view in panel.views.items() if not view.readout.reads_kept)
+            places = np.where(solved.usable, np.cumsum(solved.usable) - 1, -1)
+            tally["opinions"] = as_float32(
+                **{k: take_rows(solved.opinions[k], places) for k in summed}
+            )
         mixes = {"all": panel.mix(solved, solved.opinions, panel.usual_weights(solved))}
         if DESCRIPTORS in panel.views:
             usual = panel.usual_weights(solved, without=DESCRIPTORS)
@@ -155,6 +167,14 @@ class ItemLearner:
             mix = mixed(part["mixes"]["all" if is_whole else "undescribed"], opinions[name])
             outputs[name] = mix + recalled(target_in(part), part["recall"], encodings, mix.shape[1])
         return in_columns(parts, outputs)
+
+
+def _standing(
+    part: Params, tally: dict[str, Any], before: dict[str, Any], examples: Examples
+) -> dict[str, Any]:
+    """The weights of a target's views that go by sums, and their opinions of its `examples`."""
+    stays = np.isin(before["hashes"], examples.hashes)
+    return {key: (part["views"][key], rows[stays]) for key, rows in tally["opinions"].items()}
 
 
 def _pool_of(state: State) -> Pool | None:

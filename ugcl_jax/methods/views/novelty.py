@@ -22,7 +22,7 @@ class Likeness:
         if pool is None or len(pool.hashes) < 2:
             raise InputError(
                 "novelty compares an item with those that the model keeps, and this one keeps "
-                "fewer than two; teach more, and without --set keep=0"
+                "fewer than two; teach more, with a keep of at least 32"
             )
         self.pool = pool
         self._measures = {name: k.measure(pool.encodings[name]) for name, k in kernels.items()}

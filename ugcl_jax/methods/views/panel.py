@@ -119,7 +119,7 @@ class Panel:
                 losses = (mixer.loss(solved.opinions[key], solved.probes) for key in (name, rival))
                 return mixer.is_clearly_less(*losses)
 
-            return not rival or solved.choices.settle(f"entry of {name}", wins, 0) > 0.5
+            return not rival or bool(solved.choices.settle(f"entry of {name}", wins, 0) > 0.5)
 
         views = {name: view for name, view in self.views.items() if name != without}
         usual = {name: view.usual for name, view in views.items() if enters(name, view.rival)}
@@ -132,6 +132,7 @@ class Panel:
         encodings: Encodings,
         examples: Examples,
         share: float,
+        standing: Mapping[str, tuple[Params, np.ndarray]] | None = None,
     ) -> Solved:
         """Every view, with its shrinkage and temperature chosen on some taught `examples`.
 
@@ -141,6 +142,7 @@ class Panel:
             encodings: of the examples.
             examples: those to leave out.
             share: of all taught items, those that the examples stand for.
+            standing: for views that are to stay as they are, their weights and their opinions.
         """
         tally = extras["targets"][name]
         counts = tally["counts"]
@@ -149,13 +151,18 @@ class Panel:
         choices = Choices(tally["choices"], share, has_rivals and usable.sum() >= LEAST_PROBES)
         weights, opinions, infos = {}, {}, []
         for key, view in self.views.items():
+            if standing and key in standing:
+                weights[key], opinions[key] = standing[key][0], standing[key][1][usable]
+                continue
             sums = tally["statistics"].get(key, {}), extras["shared"][key]
             vectors = view.vectors(encodings)
             evidence = Evidence(self.target, *sums, vectors, examples, usable, len(counts))
             weights[key], opinions[key], info = self._solved(key, evidence, choices)
             infos.append(info)
         mean = tally["total"] / counts.sum()
-        return Solved(weights, opinions, probes, usable, counts, mean, choices, infos[0])
+        return Solved(
+            weights, opinions, probes, usable, counts, mean, choices, next(iter(infos), {})
+        )
 
     def part(self, solved: Solved) -> Params:
         """The target's part of a model. Only a number has a `baseline` to add its opinions to."""
