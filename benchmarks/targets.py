@@ -16,6 +16,7 @@ import numpy as np
 from processes import print_header, print_row
 from rivals import morgan_rows
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+from sklearn.exceptions import UndefinedMetricWarning
 from sklearn.metrics import brier_score_loss, roc_auc_score, root_mean_squared_error
 
 import ugcl_jax as ugcl
@@ -132,5 +133,6 @@ def main() -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", ugcl.UgclWarning)
+    warnings.simplefilter("ignore", UndefinedMetricWarning)
     backend.start()
     main()

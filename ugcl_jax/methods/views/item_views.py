@@ -153,6 +153,8 @@ class GraphViews(RangedViews):
         if DESCRIPTORS in model["encoders"]:
             expand = partial(_with_units, model["encoders"][DESCRIPTORS])
             views[DESCRIPTORS] = View(DESCRIPTORS, Linear(USUAL_SEARCH), expand)
+            kernel = replace(EMBEDDING_KERNEL, serves_classes=False)
+            views["similar descriptors"] = View(DESCRIPTORS, kernel)
         if "atoms" in model["encoders"]:
             counts = Linear(WIDE_SEARCH, standardise=True)
             views[ATOMS] = View(ATOMS, counts, usual=0)

@@ -111,7 +111,7 @@ class Panel:
         return self.outputs.target
 
     def usual_weights(self, solved: Solved, without: str = "") -> dict[str, float]:
-        """For each view that enters the mix, summing to 1."""
+        """For each view that enters the mix, and does `without` an encoding. They sum to 1."""
         mixer = MIXERS[self.target]
 
         def enters(name: str, rival: str) -> bool:
@@ -121,7 +121,7 @@ class Panel:
 
             return not rival or bool(solved.choices.settle(f"entry of {name}", wins, 0) > 0.5)
 
-        views = {name: view for name, view in self.views.items() if name != without}
+        views = {name: view for name, view in self.views.items() if view.encoding != without}
         usual = {name: view.usual for name, view in views.items() if enters(name, view.rival)}
         return {name: weight / sum(usual.values()) for name, weight in usual.items()}
 

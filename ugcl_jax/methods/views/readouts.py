@@ -76,7 +76,7 @@ class Readout(ABC):
         return False
 
     def suits(self, target: Target, keeps_items: bool) -> bool:
-        return keeps_items or not self.reads_kept
+        return True
 
     def updated(
         self, statistics: Statistics, vectors: Any, codes: np.ndarray, target: Target, count: int
@@ -218,14 +218,19 @@ class Kernel(Readout):
     Attributes:
         similarity: the kernel.
         standardise: first give the kept vectors' columns equal spreads, and bound them.
+        serves_classes: false if it is worth its time only for a number.
     """
 
     similarity: kernels.Similarity = kernels.tanimoto
     standardise: bool = False
+    serves_classes: bool = True
 
     @property
     def reads_kept(self) -> bool:
         return True
+
+    def suits(self, target: Target, keeps_items: bool) -> bool:
+        return keeps_items and (self.serves_classes or target.is_numeric)
 
     def solutions(self, evidence: Evidence) -> Solutions:
         examples, usable = evidence.examples, evidence.usable
