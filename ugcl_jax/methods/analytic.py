@@ -15,9 +15,9 @@ from ugcl_jax.methods.settings import (
     keys_of,
 )
 from ugcl_jax.methods.targets import target_of
-from ugcl_jax.methods.views.item_learner import ItemLearner
-from ugcl_jax.methods.views.item_views import GraphViews, NodeInGraphViews
-from ugcl_jax.methods.views.network_learner import NetworkLearner, NetworkViews
+from ugcl_jax.methods.views.items.learner import ItemLearner
+from ugcl_jax.methods.views.items.views import GraphViews, NodeInGraphViews
+from ugcl_jax.methods.views.network.learner import NetworkLearner, NetworkViews
 from ugcl_jax.models.encoders.random_features import (
     DiffusionFeatures,
     GraphFeatures,

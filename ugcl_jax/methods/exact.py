@@ -8,8 +8,8 @@ from ugcl_jax.methods.closed_form.solving import ExactReadout
 from ugcl_jax.methods.contract import Learner
 from ugcl_jax.methods.frozen import Frozen
 from ugcl_jax.methods.settings import Settings
-from ugcl_jax.methods.views.encoder_view import EncoderView
-from ugcl_jax.methods.views.item_learner import ItemLearner
+from ugcl_jax.methods.views.items.encoder_view import EncoderView
+from ugcl_jax.methods.views.items.learner import ItemLearner
 
 
 def closed_form(

@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from ugcl_jax.methods.closed_form.solving import ExactReadout
-from ugcl_jax.methods.views.item_views import GraphViews, NodeInGraphViews
-from ugcl_jax.methods.views.network_learner import NetworkViews
+from ugcl_jax.methods.views.items.views import GraphViews, NodeInGraphViews
+from ugcl_jax.methods.views.network.learner import NetworkViews
 from ugcl_jax.models.backbones.network import Network
 from ugcl_jax.models.backbones.perceptron import Perceptron
 from ugcl_jax.models.encoders.random_features import (

@@ -7,7 +7,6 @@ import numpy as np
 from ugcl_jax.errors import InputError
 from ugcl_jax.methods.views.keeping import Encodings, Pool
 from ugcl_jax.methods.views.readouts import Kernel
-from ugcl_jax.methods.views.spreading import Neighbours
 
 REFERENCES = 2048
 """At most so many kept items show what is ordinary."""
@@ -51,24 +50,6 @@ class Likeness:
         rows = np.arange(min(len(self.pool.hashes), REFERENCES))
         kept = {name: self.pool.encodings[name][rows] for name in self._measures}
         return share_below(distances, self.nearest(kept, rows)[0], self.pool.weights[rows])
-
-
-def strangeness(
-    around: Neighbours, distances: np.ndarray, is_taught: np.ndarray, usual: np.ndarray
-) -> np.ndarray:
-    """(N,) for the nodes of one graph, as a sum of four signs, each in deviations of `usual` nodes.
-
-    They are a node's (N,) `distances` from the kept nodes, those two hops around it, and how few
-    nodes were taught one and two hops around it. A taught node does not count for itself.
-    """
-    taught = is_taught - around.mean(is_taught.astype(np.float64))[usual].mean()
-    near = around.mean(taught)
-    far = around.mean(near) - around.returning * taught
-    wider = around.mean(around.mean(distances - distances[usual].mean()))
-    signs = np.stack([distances, wider, -near, -far])
-    spreads = signs[:, usual].std(axis=1, keepdims=True)
-    # Where nearly all nodes were taught, one untaught neighbour must not decide.
-    return (signs / np.maximum(spreads, [[1e-6], [1e-6], [0.05], [0.05]])).sum(axis=0)
 
 
 def share_below(values: np.ndarray, references: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -277,6 +277,13 @@ class Kernel(Readout):
         return self.similarity(*pair)
 
 
+WIDE_SEARCH = ShrinkageRange(1e-8, 10.0)
+USUAL_SEARCH = ShrinkageRange(1e-3, 100.0)
+KERNEL_SEARCH = ShrinkageRange(1e-2, 1.0)
+EMBEDDING_KERNEL = Kernel(KERNEL_SEARCH, kernels.cauchy, standardise=True)
+FINGERPRINT_KERNEL = Kernel(KERNEL_SEARCH, kernels.tanimoto)
+
+
 def _positive(vectors: Any) -> Any:
     return with_cells(lambda cells: array_module(cells).maximum(cells, 0), vectors)
 

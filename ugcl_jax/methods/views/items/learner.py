@@ -13,11 +13,11 @@ from ugcl_jax.graphs.padded import GraphsTuple
 from ugcl_jax.methods.contract import Info, Learner, State, check_scenario
 from ugcl_jax.methods.labelling import TargetOutputs, labelling_of
 from ugcl_jax.methods.settings import Settings
-from ugcl_jax.methods.views.item_views import ItemViews
+from ugcl_jax.methods.views.items.recall import recalled, remembered
+from ugcl_jax.methods.views.items.views import ItemViews
 from ugcl_jax.methods.views.keeping import Encodings, Examples, Pool, distinct, refilled
 from ugcl_jax.methods.views.novelty import Likeness
 from ugcl_jax.methods.views.panel import Panel, in_columns, mixed, opinions_of, target_in
-from ugcl_jax.methods.views.recall import recalled, remembered
 from ugcl_jax.methods.views.tally import CHUNK, PROBES, Share, tallied
 from ugcl_jax.models.params import Params, as_float32
 

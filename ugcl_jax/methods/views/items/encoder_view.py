@@ -12,10 +12,10 @@ from ugcl_jax.methods.closed_form.calibration import ShrinkageRange
 from ugcl_jax.methods.closed_form.solving import ExactReadout
 from ugcl_jax.methods.contract import State
 from ugcl_jax.methods.frozen import Frozen
-from ugcl_jax.methods.views.item_views import EMBEDDING_KERNEL, Embed, ItemViews
+from ugcl_jax.methods.views.items.views import Embed, ItemViews
 from ugcl_jax.methods.views.keeping import Encodings
 from ugcl_jax.methods.views.panel import View
-from ugcl_jax.methods.views.readouts import Kernel, Linear
+from ugcl_jax.methods.views.readouts import EMBEDDING_KERNEL, Kernel, Linear
 from ugcl_jax.models.params import Params
 
 

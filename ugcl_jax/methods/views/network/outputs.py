@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ugcl_jax.methods.views import spreading
+from ugcl_jax.methods.views.network import spreading
+from ugcl_jax.methods.views.network.spreading import LABEL_LOGITS, PATTERN, Spread, at_hops
+from ugcl_jax.methods.views.network.taught_nodes import label_table
 from ugcl_jax.methods.views.panel import Panel, Solved, mixed, target_in
-from ugcl_jax.methods.views.spreading import LABEL_LOGITS, PATTERN, Spread, at_hops
-from ugcl_jax.methods.views.taught_nodes import label_table
 from ugcl_jax.models.params import Params
 from ugcl_jax.models.readouts.moments import array_module
 

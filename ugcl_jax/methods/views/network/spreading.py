@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
-from scipy import sparse
 
 from ugcl_jax.graphs.collection import GraphSet
 from ugcl_jax.graphs.padded import GraphsTuple, adjacency, row_sums
@@ -26,23 +25,6 @@ LABEL_LOGITS = 4.0
 """Brings shares of labels to about the size of the other views' logits."""
 
 PATTERN = "label pattern"
-
-
-class Neighbours:
-    """Means over each node's neighbours, by edge weight and on the host.
-
-    Attributes:
-        returning: (N,) a node's own share in the mean of its neighbours' means.
-    """
-
-    def __init__(self, graphs: GraphSet) -> None:
-        links = graphs.adjacency - sparse.diags_array(graphs.adjacency.diagonal())
-        self._means = sparse.diags_array(1 / np.maximum(links.sum(axis=1), 1e-30)) @ links
-        self.returning = self._means.multiply(self._means.T).sum(axis=1)
-
-    def mean(self, values: np.ndarray) -> np.ndarray:
-        """Of (N,) `values`; 0 for a node without neighbours."""
-        return self._means @ values
 
 
 def host_spread(graphs: GraphSet) -> Spread:

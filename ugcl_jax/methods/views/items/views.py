@@ -16,11 +16,18 @@ from ugcl_jax.graphs.hashing import mix
 from ugcl_jax.graphs.padded import GraphsTuple, dense_nodes
 from ugcl_jax.graphs.pooling import sum_pool
 from ugcl_jax.graphs.units import UNITS
-from ugcl_jax.methods.closed_form.calibration import ShrinkageRange
 from ugcl_jax.methods.contract import Purpose, State, key_for
 from ugcl_jax.methods.views.keeping import LEAST_KEPT, Encodings
 from ugcl_jax.methods.views.panel import View
-from ugcl_jax.methods.views.readouts import Kernel, Linear, NaiveBayes
+from ugcl_jax.methods.views.readouts import (
+    EMBEDDING_KERNEL,
+    FINGERPRINT_KERNEL,
+    USUAL_SEARCH,
+    WIDE_SEARCH,
+    Kernel,
+    Linear,
+    NaiveBayes,
+)
 from ugcl_jax.models.encoders.embedding import Embedder
 from ugcl_jax.models.encoders.ranged_features import (
     PooledFeatures,
@@ -32,7 +39,6 @@ from ugcl_jax.models.encoders.row_features import RowFeatures
 from ugcl_jax.models.encoders.substructures import Substructures, folded
 from ugcl_jax.models.params import Params, as_float32, host_generator
 from ugcl_jax.models.ranges import widened
-from ugcl_jax.models.readouts.kernels import cauchy, tanimoto
 from ugcl_jax.models.readouts.moments import array_module
 
 Embed: TypeAlias = Callable[[Params, Items], tuple[Encodings, np.ndarray]]
@@ -40,12 +46,6 @@ Embed: TypeAlias = Callable[[Params, Items], tuple[Encodings, np.ndarray]]
 
 ATOMS, DRAWN = "atom counts", "atom counts as drawn"
 """Of a molecule's parent, and of all its parts: only a label that counts those needs them."""
-
-WIDE_SEARCH = ShrinkageRange(1e-8, 10.0)
-USUAL_SEARCH = ShrinkageRange(1e-3, 100.0)
-KERNEL_SEARCH = ShrinkageRange(1e-2, 1.0)
-EMBEDDING_KERNEL = Kernel(KERNEL_SEARCH, cauchy, standardise=True)
-FINGERPRINT_KERNEL = Kernel(KERNEL_SEARCH, tanimoto)
 
 
 class ItemViews(ABC):

@@ -17,8 +17,6 @@ from ugcl_jax.graphs.padded import GraphsTuple, dense_nodes
 from ugcl_jax.methods.contract import Info, Learner, Purpose, State, check_scenario, key_for
 from ugcl_jax.methods.labelling import labelling_of
 from ugcl_jax.methods.settings import Settings
-from ugcl_jax.methods.views import spreading, taught_nodes
-from ugcl_jax.methods.views.item_views import EMBEDDING_KERNEL, USUAL_SEARCH
 from ugcl_jax.methods.views.keeping import (
     LEAST_KEPT,
     Encodings,
@@ -28,13 +26,15 @@ from ugcl_jax.methods.views.keeping import (
     evenly,
     refilled,
 )
-from ugcl_jax.methods.views.network_outputs import NetworkOutputs
-from ugcl_jax.methods.views.novelty import Likeness, share_below, strangeness
+from ugcl_jax.methods.views.network import spreading, taught_nodes
+from ugcl_jax.methods.views.network.outputs import NetworkOutputs
+from ugcl_jax.methods.views.network.spreading import Spread
+from ugcl_jax.methods.views.network.strangeness import strangeness
+from ugcl_jax.methods.views.network.taught_nodes import Roll
+from ugcl_jax.methods.views.novelty import Likeness, share_below
 from ugcl_jax.methods.views.panel import Panel, Solved, View, in_columns, opinions_of
-from ugcl_jax.methods.views.readouts import Linear, NaiveBayes
-from ugcl_jax.methods.views.spreading import Neighbours, Spread
+from ugcl_jax.methods.views.readouts import EMBEDDING_KERNEL, USUAL_SEARCH, Linear, NaiveBayes
 from ugcl_jax.methods.views.tally import CHUNK, Share, tallied
-from ugcl_jax.methods.views.taught_nodes import Roll
 from ugcl_jax.models.encoders.row_features import RowFeatures
 from ugcl_jax.models.params import Params, as_float32
 
@@ -98,14 +98,8 @@ class NetworkLearner:
             model["taught"], extras["roll"] = taught_nodes.register(roll), roll._asdict()
             for name, tally in extras["targets"].items():
                 tally["examples"], rows = examples[name]._asdict(), roll.rows(examples[name].hashes)
-                taught = as_float32(
-                    density=np.sum(found[rows] >= 0) / task.graphs.node_count,
-                    masses=np.sqrt(tally["counts"].mean() / tally["counts"]),
-                )
-                # A target that this lesson leaves alone keeps what its weights were chosen with.
-                taught |= targets[name].get("taught", {})
-                taught |= as_float32(rows=rows, codes=examples[name].codes)
-                targets[name] = targets[name] | {"taught": taught}
+                density = np.sum(found[rows] >= 0) / task.graphs.node_count
+                targets[name] = _with_labels(targets[name], tally, rows, density)
             self._keep_sample(extras, model, task, examples)
 
         spread = spreading.host_spread(task.graphs)
@@ -147,7 +141,7 @@ class NetworkLearner:
         if len(usual) < LEAST_USUAL:
             return likeness.novelty(distances[items.index]), ids
         is_taught = np.isin(np.arange(count), found)
-        strange = strangeness(Neighbours(items.graphs), distances, is_taught, usual)
+        strange = strangeness(items.graphs, distances, is_taught, usual)
         return share_below(strange[items.index], strange[usual], pool.weights[kept >= 0]), ids
 
     def _widened_model(self, state: State, task: Items) -> Params:
@@ -250,6 +244,14 @@ def _examples(
             fresh, classes = shares[name].examples(hashes), shares[name].outputs.classes
             examples[name] = distinct(examples.get(name), fresh, classes)
     return examples
+
+
+def _with_labels(part: Params, tally: dict[str, Any], rows: np.ndarray, density: float) -> Params:
+    """A target's part, with the labels of its examples, which lie at `rows` of the roll."""
+    masses = np.sqrt(tally["counts"].mean() / tally["counts"])
+    # A target that a lesson leaves alone keeps what its weights were chosen with.
+    taught = as_float32(density=density, masses=masses) | part.get("taught", {})
+    return part | {"taught": taught | as_float32(rows=rows, codes=tally["examples"]["codes"])}
 
 
 def _registered(model: Params, features: Any) -> Any:

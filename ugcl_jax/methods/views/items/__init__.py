@@ -1,0 +1,1 @@
+"""The default learner where each item brings its own graph."""
