@@ -79,6 +79,11 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def last_row(self) -> int:
+        """The highest of `rows` and of the unreadable rows."""
+        return max([int(self.rows.max(initial=0)), *(fault.row for fault in self.unreadable)])
+
     def with_targets(self, targets: Mapping[str, Iterable[object]]) -> "Dataset":
         """The dataset with named targets in place of its labels. None and NaN mean unknown.
 

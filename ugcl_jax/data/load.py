@@ -1,7 +1,7 @@
 """Read any supported data, given a path or a catalogue name."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
@@ -12,6 +12,7 @@ from typing import Any
 from ugcl_jax.data.catalogue import BUNDLED, CATALOGUE
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.files import Files, is_container
+from ugcl_jax.data.joining import concatenated
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.tables.choosing import refuse_column_options
 from ugcl_jax.errors import InputError, notify
@@ -29,7 +30,7 @@ _FORMATS = (
 
 
 def load(
-    source: str | Path,
+    source: str | Path | Sequence[str | Path],
     options: ReadOptions | None = None,
     featuriser: Mapping[str, Any] | None = None,
 ) -> Dataset:
@@ -45,6 +46,9 @@ def load(
         InputError: the data is missing, damaged, over a limit, or not what `featuriser` describes.
     """
     options = options or ReadOptions()
+    if not isinstance(source, str | os.PathLike):
+        first = load(source[0], options, featuriser)
+        return concatenated([first, *(load(s, options, first.featuriser) for s in source[1:])])
     if source == BUNDLED:
         refuse_column_options(BUNDLED, options)
         return _imported("molecules", "nci_demo")(featuriser)
