@@ -40,12 +40,18 @@ def saveable_recipe(method: str) -> Recipe:
     return find_recipe(method)
 
 
-def write_model(folder: Path, fields: dict[str, Any]) -> None:
-    """Save the `fields` of a `Model`."""
+def write_model(folder: Path, fields: dict[str, Any], overwrite: bool = False) -> None:
+    """Save the `fields` of a `Model`, and note in its `folders` what `folder` now holds."""
     settings = fields["settings"].model_dump(mode="json", exclude={"devices"})
     about = {key: fields[key] for key in ABOUT} | {"settings": settings}
+    content = {key: fields[key] for key in CONTENT}
+    if fields["traces"]:
+        content["traces"] = fields["traces"]
     with files.locked(folder):
-        files.save(folder / MANIFEST, about, {key: fields[key] for key in CONTENT})
+        place = str(folder.resolve())
+        if is_model(folder) and not overwrite:
+            _check_replaceable(folder, fields["folders"].get(place))
+        fields["folders"][place] = files.save(folder / MANIFEST, about, content)
 
 
 def read_model(folder: Path) -> dict[str, Any]:
@@ -60,8 +66,11 @@ def read_model(folder: Path) -> dict[str, Any]:
             raise fault
         saveable_recipe(about["method"])
 
+    # Taken first, so that a save between the two reads counts as a change, and is never lost.
+    folders = {str(folder.resolve()): files.checksum_of(folder / MANIFEST)}
     about, content = files.load(folder / MANIFEST, import_method)
-    if not _has_form(content, CONTENT):
+    traces = content.pop("traces", {}) if isinstance(content, dict) else None
+    if not (_has_form(content, CONTENT) and _are_arrays(traces)):
         raise fault
     recipe = saveable_recipe(about["method"])
     settings = validated(recipe.settings_type, about["settings"], f"{folder}: settings")
@@ -71,12 +80,35 @@ def read_model(folder: Path) -> dict[str, Any]:
         raise fault from None
     if parts.keys() != architecture_of(recipe.parts(recipe.resolved(settings))).keys():
         raise fault
-    return about | content | {"settings": settings, "lessons": tuple(about["lessons"])}
+    about |= {"settings": settings, "lessons": tuple(about["lessons"])}
+    return about | content | {"traces": traces, "folders": folders}
+
+
+def _check_replaceable(folder: Path, known_checksum: str | None) -> None:
+    """Refuse to replace anything but a model of ours, as the saving model last saw it."""
+    way_out = "save to another folder, or replace it with overwrite=True"
+    try:
+        is_ours = files.about_of(folder / MANIFEST).keys() >= {"method", "lessons"}
+    except files.NewerFormatError:
+        raise InputError(f"{folder} holds a model of a newer format; {way_out}") from None
+    except InputError:
+        is_ours = False
+    if not is_ours:
+        raise InputError(f"{folder / MANIFEST} is another program's file, or damaged; {way_out}")
+    if known_checksum not in (None, files.checksum_of(folder / MANIFEST)):
+        raise InputError(
+            f"{folder} has changed since this model was loaded from it or saved to it, and that "
+            f"change would be lost; load it and teach the lesson again, {way_out}"
+        )
 
 
 def _has_form(values: Any, types: dict[str, type]) -> bool:
     """Whether these are what `write_model` writes, and not another file with a right checksum."""
     return isinstance(values, dict) and {key: type(v) for key, v in values.items()} == types
+
+
+def _are_arrays(values: Any) -> bool:
+    return isinstance(values, dict) and all(isinstance(v, np.ndarray) for v in values.values())
 
 
 def _is_lesson(lesson: Any) -> bool:

@@ -6,6 +6,7 @@ replacing the JSON file, which is atomic, commits them.
 
 import errno
 import hashlib
+import io
 import json
 import os
 import re
@@ -13,7 +14,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import safetensors.numpy
@@ -34,6 +35,10 @@ _MALFORMED = (
     *(ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError),
     safetensors.SafetensorError,
 )
+
+
+class NewerFormatError(InputError):
+    """A later release has written the folder."""
 
 
 @contextmanager
@@ -66,7 +71,7 @@ def check_writable(path: Path, size: int = 0) -> None:
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
         if path.exists() and not path.is_file():
             return
-        with _partial_file(path.resolve(), bytes(PROBE_BYTES)) as probe:
+        with _partial_file(path.resolve(), io.BytesIO(bytes(PROBE_BYTES))) as probe:
             # Some network drives always report 0, and a truly full one has refused the probe.
             if 0 < shutil.disk_usage(probe.parent).free < size - PROBE_BYTES:
                 raise OSError(errno.ENOSPC, f"it needs {size:,} free bytes")
@@ -74,13 +79,15 @@ def check_writable(path: Path, size: int = 0) -> None:
         raise _unwritable(path, error) from None
 
 
-def write_file(path: Path, content: bytes) -> None:
+def write_file(path: Path, content: bytes | IO[bytes]) -> None:
     """Replace the file at `path` in one step, or else leave it as it was."""
+    source = io.BytesIO(content) if isinstance(content, bytes) else content
     try:
         if path.exists() and not path.is_file():  # A device or a pipe must not be replaced.
-            path.write_bytes(content)
+            with path.open("wb") as device:
+                shutil.copyfileobj(source, device)
         else:
-            with _partial_file(path.resolve(), content) as partial:
+            with _partial_file(path.resolve(), source) as partial:
                 partial.replace(path.resolve())
     except OSError as error:
         raise _unwritable(path, error) from None
@@ -97,15 +104,20 @@ def json_bytes(value: Any) -> bytes:
     return json.dumps(value, indent=1, allow_nan=False).encode() + b"\n"
 
 
-def save(path: Path, about: dict[str, Any], content: Any) -> None:
-    """Write JSON values and a tree that `encode` takes, while the folder of `path` is `locked`."""
+def save(path: Path, about: dict[str, Any], content: Any) -> str:
+    """Write JSON values and a tree that `encode` takes, while the folder of `path` is `locked`.
+
+    Returns:
+        What `checksum_of` now gives.
+    """
     arrays: dict[str, np.ndarray] = {}
     tree = encode(content, arrays)
     packed = safetensors.numpy.save(arrays)
     digest = hashlib.sha256(packed).hexdigest()
     manifest = {"format": FORMAT, "version": __version__, "about": about}
     manifest |= {"arrays": digest, "content": tree}
-    text = json_bytes(manifest | {"checksum": _checksum(manifest)})
+    checksum = _checksum(manifest)
+    text = json_bytes(manifest | {"checksum": checksum})
     file = _arrays_file(path, digest)
     is_new = not file.exists()
     write_file(file, packed)
@@ -117,6 +129,7 @@ def save(path: Path, about: dict[str, Any], content: Any) -> None:
         raise
     for old in arrays_files(path) - {file}:
         old.unlink(missing_ok=True)
+    return checksum
 
 
 def load(
@@ -149,6 +162,11 @@ def about_of(path: Path) -> dict[str, Any]:
     return _manifest(path)["about"]
 
 
+def checksum_of(path: Path) -> str:
+    """A text that changes with anything that `save` was given."""
+    return _checksum(_manifest(path))
+
+
 def damaged(path: Path, cause: str) -> InputError:
     """The error for a JSON file at `path` that cannot be loaded."""
     return InputError(f"{path.parent} is damaged: {cause}; restore it from a copy, or start anew")
@@ -165,12 +183,12 @@ def _well_formed(path: Path, fault: str) -> Iterator[None]:
 
 
 @contextmanager
-def _partial_file(path: Path, content: bytes) -> Iterator[Path]:
+def _partial_file(path: Path, content: IO[bytes]) -> Iterator[Path]:
     """A hidden file beside `path`, with `content` on the disk, that is removed unless renamed."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            shutil.copyfileobj(content, file)
             file.flush()
             os.fsync(file.fileno())
         yield partial
@@ -188,7 +206,7 @@ def _manifest(path: Path) -> dict[str, Any]:
     if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
         raise damaged(path, f"{path.name} states no format")
     if manifest["format"] > FORMAT:
-        raise InputError(
+        raise NewerFormatError(
             f"{path.parent} has format {manifest['format']}, which is newer than this package's "
             f"{FORMAT}; upgrade ugcl-jax"
         )
