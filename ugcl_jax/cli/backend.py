@@ -4,14 +4,19 @@ import contextlib
 import ctypes
 import os
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 
 from ugcl_jax.data.download import cache_folder
 from ugcl_jax.errors import InputError
+from ugcl_jax.estimator.cluster import Peers, peers_of
 
 CLUSTER_VARIABLES = "UGCL_COORDINATOR", "UGCL_PROCESSES", "UGCL_PROCESS_ID"
 COMPILATION_CACHE_BYTES = 2**30
+HEARTBEAT_SECONDS = 100
+"""After so long without a sign of life from one process, JAX ends all the others."""
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -36,9 +41,20 @@ def start(device: str | None = None, distributed: bool = False) -> None:
         )
 
 
+@contextlib.contextmanager
+def started(distributed: bool) -> Iterator[Peers]:
+    """`start`, for a command whose processes each have their own data, and all end alike."""
+    start(distributed=distributed)
+    peers = peers_of(distributed)
+    with peers.together():
+        # A process takes its share by the paths' places, so other lists would drop or repeat some.
+        peers.agree(sys.argv[1:], "--distributed: give every process the same arguments")
+        yield peers
+
+
 def _join_cluster() -> None:
     coordinator, processes, process_id = given = [os.environ.get(n, "") for n in CLUSTER_VARIABLES]
-    explicit = {}
+    explicit: dict[str, Any] = {}
     if any(given):
         if not (coordinator and processes.isdecimal() and process_id.isdecimal()):
             raise InputError(
@@ -56,8 +72,10 @@ def _join_cluster() -> None:
     # A program records its call stack, which differs in the process that prints. In JAX 0.12, the
     # CPU's collectives of programs that differ at all wait on each other for ever.
     jax.config.update("jax_traceback_in_locations_limit", 0)
+    # That service would swallow the SIGTERM with which a scheduler or a user ends the job.
+    jax.config.update("jax_enable_preemption_service", False)
     try:
-        jax.distributed.initialize(**explicit)  # type: ignore[arg-type]
+        jax.distributed.initialize(heartbeat_timeout_seconds=HEARTBEAT_SECONDS, **explicit)
     except (ValueError, RuntimeError) as error:
         raise InputError(
             f"--distributed: no cluster could be joined ({error}); "

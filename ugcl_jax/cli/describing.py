@@ -1,4 +1,4 @@
-"""What `learn`, `evaluate` and `inspect` print."""
+"""What the commands that work on a model print."""
 
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ LEFT_OUT = {
     "unlabelled": "without a label to teach",
     "recognised": "blank, but like a field that the model knows",
     "held_out": "marked valid or test",
+    "unknown": "never taught",
+    "changed": "changed since they were taught",
     "unreadable": "unreadable",
 }
 SCORES = {
@@ -31,10 +33,10 @@ FORMS = {"brier": ".4f", "mae": ".4g", "rmse": ".4g", "r2": ".4f"}
 BRIEF = "auc", "accuracy", "rmse", "r2"
 
 
-def say_lesson(folder: Path, model: Model, existed: bool) -> None:
+def say_lesson(folder: Path, model: Model, existed: bool, is_changed: bool) -> None:
     """What the model's last lesson changed."""
     lesson, facts = model.lessons[-1], model.describe()
-    verb = "Created" if not existed else "Updated" if lesson["learnt"] else "Nothing new for"
+    verb = "Created" if not existed else "Updated" if is_changed else "Nothing new for"
     say(f"{verb} the {model.method} model in {folder}")
     new = set(lesson["new_classes"])
 
@@ -42,14 +44,37 @@ def say_lesson(folder: Path, model: Model, existed: bool) -> None:
         counts = lesson["classes"].items()
         return _counts({name: count for name, count in counts if (name in new) == are_new})
 
-    left_out = [f"{lesson[key]:,} {why}" for key, why in LEFT_OUT.items() if lesson[key]]
-    known = "a numeric target" if facts["regression"] else counted(len(facts["classes"]), "class")
-    known = counted(len(facts["targets"]), "target") if facts["targets"] else known
     lines = {
         "features": "" if existed else lesson["features"],
         "learnt": counted(lesson["learnt"], "item"),
         "new classes": classes(are_new=True),
         "more of": classes(are_new=False),
+        "replaced": f"the labels of {_taken_out(lesson)}" if lesson.get("forgotten") else "",
+    }
+    _say_outcome(lines, lesson, facts)
+
+
+def say_forgetting(folder: Path, model: Model, is_changed: bool) -> None:
+    """What the model has just forgotten."""
+    verb = "Updated" if is_changed else "Nothing to forget in"
+    say(f"{verb} the {model.method} model in {folder}")
+    _say_outcome({"forgot": _taken_out(model.lessons[-1])}, model.lessons[-1], model.describe())
+
+
+def say_merge(folder: Path, model: Model) -> None:
+    """What the merge that made the model came to."""
+    lesson = model.lessons[-1]
+    say(f"Merged {lesson['merged']:,} {model.method} models into {folder}")
+    shared = f"{_taken_out(lesson)}, now counted once" if lesson.get("forgotten") else ""
+    _say_outcome({"in common": shared}, lesson, model.describe())
+
+
+def _say_outcome(lines: dict[str, str], lesson: dict[str, Any], facts: dict[str, Any]) -> None:
+    """`lines`, then what the lesson left out and how it leaves the model."""
+    left_out = [f"{lesson[key]:,} {why}" for key, why in LEFT_OUT.items() if lesson.get(key)]
+    known = "a numeric target" if facts["regression"] else counted(len(facts["classes"]), "class")
+    known = counted(len(facts["targets"]), "target") if facts["targets"] else known
+    lines = lines | {
         "skipped": ", ".join(left_out),
         "now knows": f"{known}, from {counted(facts['items'], 'item')}",
         **_estimate(lesson.get("estimate", {})),
@@ -60,11 +85,13 @@ def say_lesson(folder: Path, model: Model, existed: bool) -> None:
         )
         lines["shrinkage"] = f"{lesson['shrinkage']:.2g}{why}"
     if facts["stores_examples"]:
-        lines["memory"] = f"{model.method} stores examples from your data in the model's folder"
+        lines["memory"] = f"{facts['method']} stores examples from your data in the model's folder"
     elif facts["keeps"]:
         lines["keeps"] = _kept(facts)
     say_pairs({name: line for name, line in lines.items() if line})
-    _say_targets({name: facts["targets"][name] for name in lesson.get("targets", ())})
+    # A target whose labels were all forgotten is gone.
+    names = [name for name in lesson.get("targets", ()) if name in facts["targets"]]
+    _say_targets({name: facts["targets"][name] for name in names})
 
 
 def say_scores(scores: dict[str, Any]) -> None:
@@ -111,7 +138,8 @@ def say_facts(facts: dict[str, Any]) -> None:
     lines = {key: fact for key, fact in facts.items() if key not in (*JSON_ONLY, "estimate")}
     lines = {key: fact for key, fact in lines.items() if fact or key not in ("label", "targets")}
     if "keeps" in facts:
-        lines |= {"keeps": _kept(facts)} | _estimate(facts["estimate"])
+        lines |= {"keeps": _kept(facts)} | _revisions(facts["lessons"])
+        lines |= _estimate(facts["estimate"])
     say_pairs({key.replace("_", " "): _spelt(fact) for key, fact in lines.items()})
     views = {"weight": facts.get("views")}
     views |= {name: own["views"] for name, own in facts["targets"].items() if "keeps" in facts}
@@ -156,6 +184,26 @@ def _say_targets(targets: dict[str, dict[str, Any]]) -> None:
     for name, own in targets.items():
         if len(own["classes"]) > 2 and own["estimate"].get("confusions"):
             say(f"In {name} it confuses {_estimate(own['estimate'])['confuses']}")
+
+
+def _taken_out(lesson: dict[str, Any]) -> str:
+    items, classes = counted(lesson["forgotten"], "item"), lesson.get("forgotten_classes")
+    return f"{items}: {_counts(classes)}" if classes else items
+
+
+def _revisions(lessons: list[dict[str, Any]]) -> dict[str, str]:
+    """Lines for what has been forgotten, replaced and merged, if anything."""
+    merges = [each["data"] for each in lessons if "merged" in each]
+    # What a merge takes out are second copies, and only `forget` counts unknown items.
+    others = [each for each in lessons if "forgotten" in each and "merged" not in each]
+    forgotten = sum(each["forgotten"] for each in others if "unknown" in each)
+    replaced = sum(each["forgotten"] for each in others) - forgotten
+    lines = {
+        "forgotten": counted(forgotten, "item") if forgotten else "",
+        "replaced": f"the labels of {counted(replaced, 'item')}" if replaced else "",
+        "merged": "; ".join(merges),
+    }
+    return {name: line for name, line in lines.items() if line}
 
 
 def _estimate(estimate: dict[str, Any]) -> dict[str, str]:

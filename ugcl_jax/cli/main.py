@@ -39,7 +39,9 @@ def _option(name: str, metavar: str | None, text: str, **more: Any) -> Any:
     return typer.Option(name, metavar=metavar, help=text, show_default=False, **more)
 
 
-DataArgument = Annotated[str, typer.Argument(metavar="DATA", help="A path or a catalogue name.")]
+DataArgument = Annotated[
+    list[str], typer.Argument(metavar="DATA...", help="Paths or catalogue names.")
+]
 ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A model's folder.")]
 OutFolder = Annotated[Path | None, _option("--out", "DIR", "Default: a new folder under runs/.")]
 Changes = Annotated[list[str] | None, _option("--set", "KEY=VALUE", "Change a config key.")]
@@ -67,6 +69,7 @@ Methods = Annotated[
 ]
 Restart = Annotated[bool, _option("--restart", None, "Discard the work in --out.")]
 DeviceOption = Annotated[Device | None, _option("--device", None, "Default: the best there is.")]
+Distributed = Annotated[bool, _option("--distributed", None, "Join a cluster.")]
 SEED_RANGE = {"min": 0, "max": 2**31 - 1}
 
 
@@ -111,7 +114,7 @@ def run(
     out: OutFolder = None,
     restart: Restart = False,
     device: DeviceOption = None,
-    distributed: Annotated[bool, _option("--distributed", None, "Join a cluster.")] = False,
+    distributed: Distributed = False,
     label: Label = None,
     columns: Targets = None,
     regression: Regression = False,
@@ -205,9 +208,9 @@ def inspect(
     ignore: Ignore = None,
 ) -> None:
     """Say what some data, or a model, holds."""
-    from ugcl_jax.cli import teaching
+    from ugcl_jax.cli import asking
 
-    teaching.inspect(
+    asking.inspect(
         target, _changes(changes, label, sheet, blank, strict, text, ignore, columns), as_json
     )
 
@@ -221,6 +224,13 @@ def learn(
     regression: Regression = False,
     changes: Changes = None,
     seed: Annotated[int | None, _option("--seed", "K", "Default: 0.", **SEED_RANGE)] = None,
+    replace: Annotated[
+        bool, _option("--replace", None, "These labels replace those taught before.")
+    ] = False,
+    like: Annotated[
+        Path | None, _option("--like", "MODEL", "Start with its encoder, to merge with it later.")
+    ] = None,
+    distributed: Distributed = False,
     label: Label = None,
     columns: Targets = None,
     sheet: Sheet = None,
@@ -233,7 +243,57 @@ def learn(
     from ugcl_jax.cli import teaching
 
     tables = _changes(changes, label, sheet, blank, strict, text, ignore, columns)
-    teaching.learn(model, data, tables, method, classes, regression, seed)
+    given = {"method": method or None, "seed": seed, "regression": regression or None}
+    teaching.learn(
+        model,
+        data,
+        tables,
+        {key: value for key, value in given.items() if value is not None},
+        classes=classes,
+        like=like,
+        replacing=replace,
+        distributed=distributed,
+    )
+
+
+@app.command()
+def forget(
+    model: ModelArgument,
+    data: DataArgument,
+    classes: Annotated[str | None, _option("--classes", "A,B", "Forget only these labels.")] = None,
+    columns: Annotated[
+        list[str] | None,
+        _option("--target", "NAME", "Forget only this target's labels. Repeatable; takes *."),
+    ] = None,
+    changes: Changes = None,
+    label: Label = None,
+    sheet: Sheet = None,
+    strict: Strict = False,
+    text: Text = None,
+    ignore: Ignore = None,
+) -> None:
+    """Take items out of a model, as if they had never been taught."""
+    from ugcl_jax.cli import teaching
+
+    tables = _changes(changes, label, sheet, None, strict, text, ignore, columns)
+    teaching.forget(model, data, tables, classes)
+
+
+@app.command()
+def merge(
+    out: Annotated[
+        Path, typer.Argument(metavar="OUT", help="A new folder, or that of one of the models.")
+    ],
+    models: Annotated[
+        list[Path], typer.Argument(metavar="MODEL MODEL...", help="The models' folders.")
+    ],
+) -> None:
+    """Join models that were taught apart."""
+    if len(models) < 2:
+        raise typer.BadParameter("name the folder for the result, and then two models or more")
+    from ugcl_jax.cli import teaching
+
+    teaching.merge(out, models)
 
 
 @app.command()
@@ -255,6 +315,7 @@ def predict(
     interval: Annotated[
         float | None, _option("--interval", "SHARE", "Add a range that holds so many true values.")
     ] = None,
+    distributed: Distributed = False,
     changes: Changes = None,
     label: Label = None,
     sheet: Sheet = None,
@@ -264,11 +325,12 @@ def predict(
     ignore: Ignore = None,
 ) -> None:
     """Write a model's prediction for each item, as CSV."""
-    from ugcl_jax.cli import teaching
+    from ugcl_jax.cli import asking
 
     tables = _changes(changes, label, sheet, blank, strict, text, ignore)
-    asked = {"probabilities": probabilities, "novelty": novelty, "interval": interval}
-    teaching.predict(model, data, tables, out, fields, raw, priors=priors and priors.value, **asked)
+    asked: dict[str, Any] = {"probabilities": probabilities, "priors": priors and priors.value}
+    asked |= {"novelty": novelty, "interval": interval}
+    asking.predict(model, data, tables, out, fields, raw=raw, distributed=distributed, **asked)
 
 
 @app.command()
@@ -287,10 +349,10 @@ def evaluate(
     ignore: Ignore = None,
 ) -> None:
     """Score a model on labelled data."""
-    from ugcl_jax.cli import teaching
+    from ugcl_jax.cli import asking
 
     tables = _changes(changes, label, sheet, blank, strict, text, ignore, columns)
-    teaching.evaluate(model, data, tables, as_json, priors and priors.value)
+    asking.evaluate(model, data, tables, as_json, priors and priors.value)
 
 
 def main() -> None:

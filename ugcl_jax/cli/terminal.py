@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from ugcl_jax.errors import InputError, TrainingError, UgclWarning
 from ugcl_jax.experiments.wording import harmless
@@ -51,6 +51,45 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 @contextmanager
+def reading_progress() -> Iterator[None]:
+    """On a terminal, a bar for each source that takes more than one chunk."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich import progress
+    from rich.console import Console
+
+    from ugcl_jax.data.progress import watched
+
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TextColumn("{task.completed:,} of {task.total:,} rows"),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+    )
+
+    def show(name: str, done: int, total: int) -> None:
+        if done >= total:
+            for row in bar.task_ids:
+                bar.remove_task(row)
+        else:
+            bar.start()
+            row = bar.task_ids[0] if bar.task_ids else bar.add_task("")
+            bar.update(row, description=harmless(name), completed=done, total=total)
+        bar.refresh()
+
+    try:
+        with watched(show):
+            yield
+    finally:
+        bar.live.stop()
+
+
+@contextmanager
 def guarded() -> Iterator[None]:
     """Turn warnings and errors into single lines, and errors into exit statuses."""
     for stream in (sys.stdout, sys.stderr):
@@ -79,8 +118,19 @@ def guarded() -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(FAILURE)
     except MemoryError as error:
-        note(f"error: out of memory ({error}); lower width, units or random_features")
-        sys.exit(FAILURE)
+        _exit_for_memory(str(error))
     except OSError as error:
         note(f"error: {error}")
         sys.exit(USER_ERROR)
+    except (RuntimeError, ValueError) as error:
+        from ugcl_jax.graphs.devices import memory_shortage
+
+        if (shortage := memory_shortage(error)) is None:
+            raise
+        _exit_for_memory(shortage)
+
+
+def _exit_for_memory(cause: str) -> NoReturn:
+    detail = f" ({cause})" if cause else ""
+    note(f"error: out of memory{detail}; lower width, units or random_features")
+    sys.exit(FAILURE)

@@ -1,6 +1,9 @@
 """Runs a function of one batch on a shard of batches for each device, and joins the results."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -14,10 +17,31 @@ from ugcl_jax.graphs.sparse import SparseMatrix
 
 AXIS = "shards"
 
+_IS_LOCAL = ContextVar("is_local", default=False)
+_SHORTAGE = re.compile(r"RESOURCE_EXHAUSTED|[Oo]ut of memory|std::bad_alloc")
+
+
+@contextmanager
+def locally() -> Iterator[None]:
+    """Inside it, `mesh_of` leaves out the devices of other processes, which have other data."""
+    before = _IS_LOCAL.set(True)
+    try:
+        yield
+    finally:
+        _IS_LOCAL.reset(before)
+
+
+def memory_shortage(error: BaseException) -> str | None:
+    """What an error says in one line, if the host or a device ran out of memory."""
+    line = str(error).partition("\n")[0]
+    # XLA has no type for it, and JAX passes its error on as either of these.
+    is_xla = type(error) in (jax.errors.JaxRuntimeError, ValueError) and _SHORTAGE.search(line)
+    return line if is_xla or isinstance(error, MemoryError) else None
+
 
 def mesh_of(count: int | None = None) -> Mesh | None:
     """A mesh of the first `count` devices, by default all; None for a single one."""
-    devices = jax.devices()
+    devices = jax.local_devices() if _IS_LOCAL.get() else jax.devices()
     if count is not None and count > len(devices):
         raise InputError(
             f"devices is {count}, but JAX has {len(devices)}; lower it or leave it out"
