@@ -35,7 +35,7 @@ class Output:
         self._path, self._raw, self._peers = path, raw, peers
         # The system's temporary folder may be small, or in memory.
         is_file = path is not None and not peers.index and (path.is_file() or not path.exists())
-        self._folder = path.resolve().parent if path and is_file else None
+        self._folder = str(path.resolve().parent) if path and is_file else None
         self._spool = self._new_spool()
         self._ends, self._count = [0], 0
 
@@ -80,7 +80,7 @@ class Output:
             self._spool.close()
 
     def _new_spool(self) -> IO[bytes]:
-        return SpooledTemporaryFile(BLOCK_BYTES, dir=self._folder and str(self._folder))
+        return SpooledTemporaryFile(BLOCK_BYTES, dir=self._folder)
 
     def _write(self, content: bytes) -> None:
         try:

@@ -123,7 +123,7 @@ def _continued(folder: Path, model: Model, changes: Changes, fixed: dict[str, An
 
 def _loaded_by_all(folder: Path, peers: Peers) -> Model | None:
     model = Model.load(folder) if is_model(folder) else None
-    peers.agree_on_model(folder, model and model.folders)
+    peers.agree_on_model(folder, None if model is None else model.folders)
     return model
 
 

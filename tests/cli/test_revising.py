@@ -1,0 +1,107 @@
+"""`forget`, `merge`, `--replace` and `--like`: what they print, write and refuse."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from generated import molecule_rows, write_csv
+
+from ugcl_jax import Model
+
+
+@pytest.fixture(scope="module")
+def taught(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("taught")
+    write_csv(folder / "a.csv", "smiles,label", molecule_rows(["alcohol", "amine"]))
+    write_csv(folder / "b.csv", "smiles,label", molecule_rows(["amine", "thiol"]))
+    Model.create(folder / "a.csv", random_features=64).save(folder / "m")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(taught, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(taught, tmp_path / "copy"))
+
+
+def lines_of(outcome):
+    assert outcome.status == 0, outcome.err
+    return dict(re.findall(r"^(\S.*?)  +(.*)$", outcome.out, re.MULTILINE))
+
+
+def files():
+    return {path: path.read_bytes() for path in Path().glob("*/*model*")}
+
+
+def test_forgetting_and_replacing_are_told_then_and_by_inspect(ugcl):
+    write_csv(Path("one.csv"), "smiles", [["CCO"], ["CCN"]])
+    write_csv(Path("two.csv"), "smiles", [["CCCO"], ["CCS"]])
+    before = files()
+    outcome = ugcl("forget", "m", "one.csv", "two.csv", "--classes", "alcohol")
+    expected = {"forgot": "2 items: alcohol (2)", "skipped": "1 never taught"}
+    assert lines_of(outcome).items() >= expected.items()
+    assert "two.csv, row 2" in outcome.err
+    assert (len(files()), files().keys() & before.keys()) == (2, {Path("m/model.json")})
+
+    before = files()
+    assert ugcl("forget", "m", "two.csv").out.startswith("Nothing to forget")
+    assert files() == before
+
+    write_csv(Path("mended.csv"), "smiles,label", [("CO", "amine")])
+    replaced = lines_of(ugcl("learn", "m", "mended.csv", "--replace"))["replaced"]
+    assert replaced == "the labels of 1 item: alcohol (1)"
+    expected = {"forgotten": "2 items", "replaced": "the labels of 1 item", "alcohol": "9"}
+    assert lines_of(ugcl("inspect", "m")).items() >= expected.items()
+
+
+def test_a_target_is_forgotten_by_name(ugcl):
+    rows = [(smiles, name, len(smiles) > 6) for smiles, name in molecule_rows(["alcohol", "amine"])]
+    table = write_csv(Path("t.csv"), "smiles,family,long", rows)
+    ugcl("learn", "t", table, "--target", "*", "--set", "random_features=64")
+    outcome = ugcl("forget", "t", table, "--target", "long")
+    assert lines_of(outcome)["now knows"] == "1 target, from 24 items"
+    assert list(json.loads(ugcl("inspect", "t", "--json").out)["targets"]) == ["family"]
+
+
+def test_a_merge_goes_to_a_new_folder_or_to_one_of_its_models(ugcl):
+    assert lines_of(ugcl("learn", "n", "b.csv", "--like", "m"))["learnt"] == "24 items"
+    lines = lines_of(ugcl("merge", "both", "m", "n"))
+    assert lines["in common"] == "12 items: amine (12), now counted once"
+    assert lines["now knows"] == "3 classes, from 36 items"
+    facts = lines_of(ugcl("inspect", "both"))
+    assert (facts["merged"], "forgotten" in facts) == ("m + n", False)
+
+    before, refused = files(), ugcl("merge", "both", "n", "m")
+    assert (refused.status, "would be lost" in refused.err, files()) == (2, True, before)
+    assert ugcl("merge", "n", "m", "./n").status == 0
+    assert Model.load("n").describe()["items"] == 36
+
+
+def test_a_flag_without_effect_is_named(ugcl):
+    assert "--like has no effect" in ugcl("learn", "m", "a.csv", "--like", "m").err
+    assert "--replace has no effect" in ugcl("learn", "n", "a.csv", "--like", "m", "--replace").err
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("learn n b.csv --like absent", "absent holds no model"),
+        ("learn n b.csv --like m --seed 1", "created with seed = 0"),
+        ("learn n b.csv --like m --method gesn-slda", "created with method = analytic"),
+        ("learn n b.csv --like m --set aromatic_flag=false", "created with aromatic_flag"),
+        ("learn m b.csv absent.csv", "'absent.csv' is no file"),
+        ("forget a.csv m", "name the model's folder first"),
+        ("forget m a.csv absent.csv", "'absent.csv' is no file"),
+        ("forget m a.csv --classes thiol", "has no 'thiol'"),
+        ("forget m a.csv --set keep=0", "do not apply"),
+        ("merge out m", "two models or more"),
+        ("merge out m absent", "absent holds no model"),
+        ("merge . m m", "holds other files"),
+    ],
+)
+def test_a_refusal_changes_nothing(ugcl, command, message):
+    before = files(), sorted(Path().iterdir())
+    outcome = ugcl(*command.split())
+    assert (outcome.status, message in outcome.err) == (2, True), outcome.err
+    assert (files(), sorted(Path().iterdir())) == before
