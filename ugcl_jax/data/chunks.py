@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ugcl_jax.data.dataset import Dataset
-from ugcl_jax.data.load import load
+from ugcl_jax.data.load import read_sources
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.data.progress import report_progress
 
 
 def load_chunks(
@@ -15,9 +14,9 @@ def load_chunks(
     options: ReadOptions | None = None,
     featuriser: Mapping[str, Any] | None = None,
 ) -> Iterator[Dataset]:
-    """The data of `sources` in order, all with the first chunk's featuriser or the given one."""
-    for source in sources:
-        dataset = load(source, options, featuriser)
-        featuriser = dataset.featuriser
-        yield dataset
-        report_progress(dataset.name, dataset.last_row, dataset.last_row)
+    """The data of `sources` in order, all with the first chunk's featuriser or the given one.
+
+    A chunk of a table of molecules or documents is a run of its rows, numbered as in the file, and
+    may have no item. Any other source is one chunk, and so are all the sources of one network.
+    """
+    return read_sources(sources, options or ReadOptions(), featuriser, in_chunks=True)

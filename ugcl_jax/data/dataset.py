@@ -1,9 +1,9 @@
 """The one dataset type that every reader returns."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.collection import GraphSet, Items, Scenario
 from ugcl_jax.graphs.hashing import text_hashes
 
+T = TypeVar("T")
+
 
 class Unreadable(NamedTuple):
     """An input row that gave no item."""
@@ -20,6 +22,22 @@ class Unreadable(NamedTuple):
     row: int
     id: str
     reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class FileLabels:
+    """The labels and targets in all `rows` of a file, by which its chunks are read alike."""
+
+    labels: Sequence[str]
+    targets: Mapping[str, Sequence[str]]
+    rows: Sequence[int]
+    _decided: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, question: Hashable, decide: Callable[[], T]) -> T:
+        """What `decide` gave for the first chunk that had this `question`."""
+        if question not in self._decided:
+            self._decided[question] = decide()
+        return self._decided[question]
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +69,7 @@ class Dataset:
         targets: by name, (K,) text that is empty where unknown. They take the place of `labels`.
         label_column: the header of `labels`, if they come from a table.
         headers: all those of that table.
+        file_labels: if this is one of several chunks of a file, those of the whole file.
     """
 
     scenario: Scenario
@@ -75,6 +94,7 @@ class Dataset:
     targets: Mapping[str, np.ndarray] = field(default_factory=dict)
     label_column: str = ""
     headers: tuple[str, ...] = ()
+    file_labels: FileLabels | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -101,7 +121,9 @@ class Dataset:
                 )
             columns[str(name)] = cells
         blank = np.full(len(self), "", object)
-        return replace(self, labels=blank, label_column="", presumed=None, targets=columns)
+        return replace(
+            self, labels=blank, label_column="", presumed=None, targets=columns, file_labels=None
+        )
 
     def adapted_to(self, featuriser: Mapping[str, Any]) -> "Dataset":
         """The dataset under `featuriser`, if only a table's identifiers and edge columns differ."""

@@ -2,16 +2,20 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.dataset import Dataset, FileLabels
 from ugcl_jax.data.limits import check_classes
 from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.data.tables.headers import named
 from ugcl_jax.data.tables.numerals import is_missing, is_number, numbers
-from ugcl_jax.data.tables.table import Table, text_array
+from ugcl_jax.data.tables.spool import Mapped
+from ugcl_jax.data.tables.table import Table, first_few, tally, text_array
 from ugcl_jax.errors import InputError, listing, notify, quoted
 from ugcl_jax.graphs.labels import Column
 
@@ -30,8 +34,12 @@ _NEGATIVE = re.compile(
 def with_numeric_labels(dataset: Dataset, strict: bool = False) -> Dataset:
     """`dataset` with labels read as a numeric column is, and one spelling for each number."""
     where = f"the regression labels of {dataset.name}"
-    labels = _uncensored(dataset, dataset.labels, where, strict)
-    return replace(dataset, labels=_as_numbers(dataset, labels, where))
+    file = _file_labels(dataset)
+    file.once(where, partial(_report_censored, file.labels, file.rows, where, strict))
+    labels = _as_numbers(
+        dataset, text_array(Mapped(_known, dataset.labels.tolist())), file.labels, where
+    )
+    return replace(dataset, labels=labels)
 
 
 def target_columns(
@@ -48,21 +56,26 @@ def target_columns(
         regression: take new ones as numbers, whatever their values look like.
         known: by name, the classes that earlier data has given a target; none for a number.
     """
-    columns, known = {}, known or {}
+    columns, known, file, blank = {}, known or {}, _file_labels(dataset), []
     for name, cells in dataset.targets.items():
-        where = f"the target {quoted(name)} of {dataset.name}"
-        has_numbers, is_numeric = _kind(cells, known.get(name), regression, where)
+        where = _target(name, dataset.name)
+        # A model may have given the target its own spelling.
+        whole = list(file.targets.values())[named(list(file.targets), name)[0]]
+        classes = known.get(name)
+        judge = partial(_judged, name, dataset.name, whole, file.rows, classes, regression, options)
+        has_numbers, is_numeric, has_values = file.once(where, judge)
+        if classes is not None and is_numeric == bool(classes):  # Other data has come between.
+            has_numbers, is_numeric, has_values = file.once((where, is_numeric), judge)
         if is_numeric or has_numbers:
-            cells = text_array("" if is_missing(cell) else cell for cell in cells.tolist())
-            cells = _uncensored(dataset, cells, where, options.strict)
+            cells = text_array(Mapped(_known, cells.tolist()))
         if is_numeric:
-            cells = _as_numbers(dataset, cells, where)
-        else:
-            check_classes(cells, f"{quoted(name)} in {dataset.name}", options)
+            cells = _as_numbers(dataset, cells, whole, where)
         if (cells != "").any():
             columns[name] = Column(cells, is_numeric)
-    if blank := [name for name in dataset.targets if name not in columns]:
-        notify(f"{dataset.name} has no value for {listing(blank)}")
+        elif not has_values:
+            blank.append(name)
+    if blank:
+        file.once("blank", partial(notify, f"{dataset.name} has no value for {listing(blank)}"))
     return columns
 
 
@@ -104,17 +117,54 @@ def as_number(text: str) -> float | None:
         return None
 
 
+def _file_labels(dataset: Dataset) -> FileLabels:
+    if dataset.file_labels is not None:
+        return dataset.file_labels
+    order = np.argsort(dataset.rows, kind="stable")
+    targets = {name: cells[order].tolist() for name, cells in dataset.targets.items()}
+    return FileLabels(dataset.labels[order].tolist(), targets, dataset.rows[order].tolist())
+
+
+def _known(cell: str) -> str:
+    """Empty for a missing number, and for a bound such as `>10`, which says where it is not."""
+    return "" if is_missing(cell) or _CENSORED.fullmatch(cell) else cell
+
+
+def _judged(
+    name: str,
+    source: str,
+    cells: Sequence[str],
+    rows: Sequence[int],
+    classes: tuple[str, ...] | None,
+    regression: bool,
+    options: ReadOptions,
+) -> tuple[bool, bool, bool]:
+    """A target's `_kind`, and whether it has any value, after the checks of all its `cells`."""
+    where, values = _target(name, source), tally(filter(None, Mapped(_known, cells)))
+    has_numbers, is_numeric = _kind(values, classes, regression, where)
+    if has_numbers or is_numeric:
+        _report_censored(cells, rows, where, options.strict)
+    else:
+        values = tally(filter(None, cells))
+    if not is_numeric:
+        check_classes(text_array(values), f"{quoted(name)} in {source}", options)
+    return has_numbers, is_numeric, bool(values)
+
+
+def _target(name: str, source: str) -> str:
+    return f"the target {quoted(name)} of {source}"
+
+
 def _kind(
-    cells: np.ndarray, classes: tuple[str, ...] | None, regression: bool, where: str
+    values: Counter[str], classes: tuple[str, ...] | None, regression: bool, where: str
 ) -> tuple[bool, bool]:
     """Whether a target's values are written as numbers, and whether they are measurements."""
-    values = [c for c in cells.tolist() if not (is_missing(c) or _CENSORED.fullmatch(c))]
     if classes is None:
-        plain = set(filter(is_number, set(values)))
-        are_most = 2 * sum(value in plain for value in values) > len(values) or not values
-        has_numbers = are_most or 2 * len(plain) > len(set(values))
+        plain = list(filter(is_number, values))
+        are_most = 2 * sum(values[value] for value in plain) > values.total() or not values
+        has_numbers = are_most or 2 * len(plain) > len(values)
         return has_numbers, regression or (has_numbers and _are_measurements(values))
-    new = list(filter(is_number, set(values) - set(classes)))
+    new = Counter(filter(is_number, values.keys() - set(classes)))
     if classes and all(map(is_number, classes)) and _are_measurements(new):
         raise InputError(
             f"{where} holds measurements, but the model has it as classes; start a new model, and "
@@ -123,26 +173,35 @@ def _kind(
     return all(map(is_number, classes)), not classes
 
 
-def _are_measurements(values: list[str]) -> bool:
-    distinct = set(values)
-    most = min(MOST_GRADES, max(len(values) // 2, MOST_GRADES // 2))
-    return len(distinct) > most or any(is_number(v) and not _WHOLE.fullmatch(v) for v in distinct)
+def _are_measurements(values: Counter[str]) -> bool:
+    most = min(MOST_GRADES, max(values.total() // 2, MOST_GRADES // 2))
+    return len(values) > most or any(is_number(v) and not _WHOLE.fullmatch(v) for v in values)
 
 
-def _uncensored(dataset: Dataset, cells: np.ndarray, where: str, strict: bool) -> np.ndarray:
-    """`cells` without bounds such as `>10`, which say only where a value is not."""
-    is_bound = np.array([bool(_CENSORED.fullmatch(cell)) for cell in cells.tolist()], bool)
-    if is_bound.any():
-        rows, first = np.sort(dataset.rows[is_bound]).tolist(), quoted(cells[is_bound][0])
-        place = f"{where}, row{'s' * (len(rows) > 1)} {listing(rows)}"
+def _report_censored(cells: Sequence[str], rows: Sequence[int], where: str, strict: bool) -> None:
+    if first := next(filter(_CENSORED.fullmatch, cells), None):
+        bounds = (row for row, cell in zip(rows, cells, strict=True) if _CENSORED.fullmatch(cell))
+        shown, more = first_few(bounds, 10)
+        place = f"{where}, row{'s' * (len(shown) > 1)} {listing(shown)}{more}"
         if strict:
-            raise InputError(f"{place}: {first} is censored; correct it, or leave out --strict")
-        notify(f"{place}: censored values such as {first} are left out")
-    return np.where(is_bound, "", cells)
+            raise InputError(
+                f"{place}: {quoted(first)} is censored; correct it, or leave out --strict"
+            )
+        notify(f"{place}: censored values such as {quoted(first)} are left out")
 
 
-def _as_numbers(dataset: Dataset, labels: np.ndarray, where: str) -> np.ndarray:
-    cells = np.full(dataset.rows.max(initial=0), "", object)
-    cells[dataset.rows - 1] = labels
-    values = numbers(Table(where, [""], [cells.tolist()]), 0, LARGEST_TARGET)[dataset.rows - 1]
+def _as_numbers(
+    dataset: Dataset, labels: np.ndarray, whole: Sequence[str], where: str
+) -> np.ndarray:
+    """`labels` as numbers; in a chunk, with the decimal mark of the `whole` file's."""
+    if not len(labels):
+        return labels
+    start, file, column = int(dataset.rows.min()) - 1, dataset.file_labels, None
+    if file is not None:
+        column = file.once((where, Table), partial(Table, where, [""], [Mapped(_known, whole)]))
+    at = dataset.rows - 1 - start
+    cells = np.full(at.max() + 1, "", object)
+    cells[at] = labels
+    table = Table(where, [""], [cells.tolist()], whole=column, start=start)
+    values = numbers(table, 0, LARGEST_TARGET)[at]
     return text_array("" if math.isnan(value) else value for value in values.tolist())

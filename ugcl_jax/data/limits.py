@@ -20,6 +20,15 @@ def check_limit(quantity: Quantity, amount: int, where: str, options: ReadOption
         )
 
 
+def check_nodes(held: int, read: int, where: str, options: ReadOptions) -> None:
+    """Refuse a source, of which `read` nodes are read so far and `held` are in memory.
+
+    The default limit guards memory, and so lets a file of any length pass in chunks.
+    """
+    is_default = options.max_nodes == ReadOptions.model_fields["max_nodes"].default
+    check_limit("nodes", held if is_default else read, where, options)
+
+
 def check_classes(labels: np.ndarray, where: str, options: ReadOptions) -> None:
     """Refuse labels that look like measurements.
 

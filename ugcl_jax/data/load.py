@@ -1,10 +1,9 @@
 """Read any supported data, given a path or a catalogue name."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,12 @@ from typing import Any
 from ugcl_jax.data.catalogue import BUNDLED, CATALOGUE
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.files import Files, is_container
+from ugcl_jax.data.formats.network_parts import NetworkPart, network_dataset
+from ugcl_jax.data.formats.user_tables import Reading, read_user_tables
 from ugcl_jax.data.joining import concatenated
+from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.data.progress import at_once
 from ugcl_jax.data.tables.choosing import refuse_column_options
 from ugcl_jax.errors import InputError, notify
 
@@ -39,53 +42,93 @@ def load(
     Args:
         source: a path, whose format is detected, or a name from the catalogue. A catalogue name
             wins over a file of the same name, which is reached as `./name` or as a `Path`.
+            Several give their items in turn, and those of one network are joined into it.
         options: how to read it.
         featuriser: that of an earlier dataset, to make the same columns. Labels may then be absent.
 
     Raises:
         InputError: the data is missing, damaged, over a limit, or not what `featuriser` describes.
     """
-    options = options or ReadOptions()
-    if not isinstance(source, str | os.PathLike):
-        first = load(source[0], options, featuriser)
-        return concatenated([first, *(load(s, options, first.featuriser) for s in source[1:])])
+    options, parts, nodes = options or ReadOptions(), [], 0
+    sources = [source] if isinstance(source, str | os.PathLike) else source
+    if not sources:
+        raise InputError("there is no data to read; give a path or a catalogue name")
+    for part in read_sources(sources, options, featuriser, in_chunks=False):
+        parts.append(part)
+        nodes += part.graphs.node_count
+        if len(parts) > 1:
+            check_limit("nodes", nodes, f"the data up to {part.name}", options)
+    return concatenated(parts)
+
+
+def read_sources(
+    sources: Sequence[str | Path],
+    options: ReadOptions,
+    featuriser: Mapping[str, Any] | None,
+    in_chunks: bool,
+) -> Iterator[Dataset]:
+    """Each source's dataset or chunks, under one featuriser; or the network that all make."""
+    network: list[NetworkPart] = []
+    other, are_several = None, len(sources) > 1
+    for source in sources:
+        reading = Reading(options, featuriser, in_chunks, are_several, bool(network))
+        found = _read(source, reading)
+        if isinstance(found, NetworkPart):
+            network.append(found)
+        else:
+            other = source
+        if network and other is not None:
+            raise InputError(
+                f"{network[0].name} holds tables of one network, and {other} does not; "
+                "give only that network's nodes and edges, or one path at a time"
+            )
+        for dataset in () if isinstance(found, NetworkPart) else found:
+            if are_several and dataset.scenario == "nodes":
+                raise InputError(
+                    f"{dataset.name} is a network that is not given as tables with ids, so it "
+                    "cannot be joined with other data; give it alone"
+                )
+            featuriser = dataset.featuriser
+            yield dataset
+    if network:
+        yield from at_once(network_dataset(network, options, featuriser))
+
+
+def _read(source: str | Path, reading: Reading) -> Iterator[Dataset] | NetworkPart:
     if source == BUNDLED:
-        refuse_column_options(BUNDLED, options)
-        return _imported("molecules", "nci_demo")(featuriser)
+        refuse_column_options(BUNDLED, reading.options)
+        return at_once(_imported("molecules", "nci_demo")(reading.featuriser))
     if isinstance(source, str) and source in CATALOGUE:
-        return _read_entry(source, options, featuriser)
+        return at_once(_read_entry(source, reading.options, reading.featuriser))
     path = os.path.expanduser(source)  # noqa: PTH111 - os.path does not raise on odd names
     if not os.path.exists(path):  # noqa: PTH110
         close = get_close_matches(path.lower(), CATALOGUE, n=1)
         hint = f"did you mean {close[0]}?" if close else f"the names are {', '.join(CATALOGUE)}"
         raise InputError(f"{str(source)!r} is no file, folder or catalogue name; {hint}")
-    return _read_path(Path(path), options, featuriser)
+    return _read_path(Path(path), reading)
 
 
 def _read_entry(name: str, options: ReadOptions, featuriser: Mapping[str, Any] | None) -> Dataset:
     entry = CATALOGUE[name]
     # A download is judged with default options, so that a wrong option cannot discard a good file.
-    read_plainly = partial(_read_path, options=ReadOptions(), featuriser=None)
-    path = import_module("ugcl_jax.data.download").locate(name, entry, read_plainly)
+    path = import_module("ugcl_jax.data.download").locate(name, entry, load)
     if not (options.label or options.target or options.earlier.labels or options.earlier.targets):
         options = options.model_copy(update={"target": entry.target})
-    dataset = _read_path(path, options, featuriser)
+    dataset = load(path, options, featuriser)
     if difference := entry.difference(dataset):
         notify(f"{path} {difference}, so scores on it are not those of the whole of {name}")
     return replace(dataset, name=name, protocol=entry.protocol)
 
 
-def _read_path(path: Path, options: ReadOptions, featuriser: Mapping[str, Any] | None) -> Dataset:
+def _read_path(path: Path, reading: Reading) -> Iterator[Dataset] | NetworkPart:
     if is_container(path):
-        with Files(path, options) as files:
-            if path.suffix.lower() == ".npz":
-                refuse_column_options(files.name, options)
-                return _imported("npz", "read_npz")(files, featuriser)
-            for telltale, module, reader in _FORMATS:
-                if files.matching(telltale):
-                    refuse_column_options(files.name, options)
-                    return _imported(module, reader)(files, featuriser)
-    return _imported("user_tables", "read_user_tables")(path, options, featuriser)
+        with Files(path, reading.options) as files:
+            found = ((module, name) for sign, module, name in _FORMATS if files.matching(sign))
+            reader = ("npz", "read_npz") if path.suffix.lower() == ".npz" else next(found, None)
+            if reader is not None:
+                refuse_column_options(files.name, reading.options)
+                return at_once(_imported(*reader)(files, reading.featuriser))
+    return read_user_tables(path, reading)
 
 
 def _imported(module: str, function: str) -> Callable[..., Any]:

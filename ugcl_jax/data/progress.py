@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeAlias
 
+from ugcl_jax.data.dataset import Dataset
+
 Watcher: TypeAlias = Callable[[str, int, int], object]
 
 _WATCHER: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
@@ -26,3 +28,9 @@ def watched(callback: Watcher) -> Iterator[None]:
 def report_progress(name: str, done: int, total: int) -> None:
     if (callback := _WATCHER.get()) is not None:
         callback(name, done, total)
+
+
+def at_once(dataset: Dataset) -> Iterator[Dataset]:
+    """The chunks of a source that is read whole."""
+    yield dataset
+    report_progress(dataset.name, dataset.last_row, dataset.last_row)

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from ugcl_jax.data.formats.user_tables import read_user_tables
+from ugcl_jax.data.load import load
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.errors import InputError, UgclWarning
 
@@ -17,7 +17,7 @@ ONE_FIELD = HEADER + "a,0,0,9,5,Total,\na,10,0,19,5,12.0,total\nb,0,0,9,5,,\n"
 def read(tmp_path):
     def write_and_read(text, featuriser=None, **options):
         (tmp_path / "scan.csv").write_text(text)
-        return read_user_tables(tmp_path / "scan.csv", ReadOptions(**options), featuriser)
+        return load(tmp_path / "scan.csv", ReadOptions(**options), featuriser)
 
     return write_and_read
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from data_files import workbook
 
-from ugcl_jax.data.formats.user_tables import read_user_tables
+from ugcl_jax.data.load import load
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.errors import InputError, UgclWarning
 
@@ -30,7 +30,7 @@ def read(tmp_path):
         folder.mkdir()
         for name, text in tables.items():
             (folder / f"{name}.csv").write_text(text)
-        return read_user_tables(folder, ReadOptions(**options), json.loads(json.dumps(featuriser)))
+        return load(folder, ReadOptions(**options), json.loads(json.dumps(featuriser)))
 
     return write_and_read
 
@@ -128,7 +128,7 @@ def test_a_model_refuses_another_kind_of_graph(read):
 def test_an_archive_with_an_extra_folder(read, tmp_path):
     expected = read(ONE)
     archive = shutil.make_archive(tmp_path / "packed", "zip", tmp_path, "net")
-    assert list(read_user_tables(archive, ReadOptions()).ids) == list(expected.ids)
+    assert list(load(archive, ReadOptions()).ids) == list(expected.ids)
 
 
 @pytest.mark.parametrize("tables", [ONE, MANY | {"graphs": GRAPHS}], ids=["one", "many"])
@@ -136,7 +136,7 @@ def test_a_workbook_with_a_sheet_for_each_table(read, tmp_path, tables):
     sheets = {k.title(): [row.split(",") for row in text.split()] for k, text in tables.items()}
     path = tmp_path / "net.xlsx"
     path.write_bytes(workbook(**{"Notes": [["id"]], "Old graphs": [], **sheets}))
-    dataset, expected = read_user_tables(path, ReadOptions()), read(tables)
+    dataset, expected = load(path, ReadOptions()), read(tables)
     assert (list(dataset.ids), list(dataset.labels)) == (list(expected.ids), list(expected.labels))
     assert dataset.featuriser == expected.featuriser
     assert (dataset.graphs.adjacency != expected.graphs.adjacency).nnz == 0
@@ -144,7 +144,7 @@ def test_a_workbook_with_a_sheet_for_each_table(read, tmp_path, tables):
     sheets["Nodes"].append(sheets["Nodes"][1])
     path.write_bytes(workbook(**sheets))
     with pytest.raises(InputError, match=r"net\.xlsx, sheet 'Nodes', row 5 .* already"):
-        read_user_tables(path, ReadOptions())
+        load(path, ReadOptions())
 
 
 @pytest.mark.parametrize(
@@ -174,6 +174,6 @@ def test_a_file_of_test_rows_alone_keeps_its_features(read):
 
 
 def test_real_lastfm_asia(real_data):
-    dataset = read_user_tables(real_data / "lastfm_asia", ReadOptions())
+    dataset = load(real_data / "lastfm_asia", ReadOptions())
     counts = len(dataset), dataset.graphs.adjacency.nnz // 2, len(set(dataset.labels))
     assert counts == (7624, 27806, 18)

@@ -10,7 +10,7 @@ from rdkit import Chem, RDConfig
 
 from ugcl_jax.data.features.atoms import AROMATIC_COLUMN
 from ugcl_jax.data.formats.molecules import from_smiles, nci_demo
-from ugcl_jax.data.formats.user_tables import read_user_tables
+from ugcl_jax.data.load import load
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.errors import InputError, UgclWarning
 
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 def read(tmp_path):
     def write_and_read(content, name="m.csv", featuriser=None, **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_user_tables(tmp_path / name, ReadOptions(**options), featuriser)
+        return load(tmp_path / name, ReadOptions(**options), featuriser)
 
     return write_and_read
 
@@ -150,13 +150,13 @@ def test_nci_demo():
 
 def test_rdkit_surface_areas_have_numeric_labels():
     with pytest.warns(UgclWarning, match="invalid molecules"):
-        dataset = read_user_tables(Path(RDConfig.RDDataDir, "NCI/first_5k.tpsa.csv"), ReadOptions())
+        dataset = load(Path(RDConfig.RDDataDir, "NCI/first_5k.tpsa.csv"), ReadOptions())
     assert len(dataset) + len(dataset.unreadable) == 4999
     assert np.isfinite(dataset.labels.astype(float)).all()
 
 
 def test_real_aromaticity(real_data):
-    dataset = read_user_tables(real_data / "pubchem_bioassay_aromaticity.csv", ReadOptions())
+    dataset = load(real_data / "pubchem_bioassay_aromaticity.csv", ReadOptions())
     kept = [count for count in Counter(dataset.labels).values() if count > 20]
     assert (len(dataset), len(kept), sum(kept)) == (3949, 30, 3868)
     flags = dataset.graphs.features[:, AROMATIC_COLUMN]

@@ -21,7 +21,7 @@ CLEAN = "id,size,label\n007,1.5,café noir\nb,1200.25,NA\nc,-3,3\n"
 def read(content, **options):
     content = content.encode() if isinstance(content, str) else content
     layout = TableLayout("an id", lambda cells: has_roles(cells, "node"))
-    return parse_table("t.csv", content, ReadOptions(**options), layout)
+    return parse_table("t.csv", [content], ReadOptions(**options), layout).loaded()
 
 
 def column(*cells, delimiter="\t"):

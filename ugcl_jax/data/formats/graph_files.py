@@ -1,16 +1,13 @@
 """Which files or sheets hold the tables `nodes`, `edges` and `graphs`."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import PurePosixPath
-from typing import Any
 
-from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.files import Files
-from ugcl_jax.data.formats.graph_tables import tables_dataset
-from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.tables.cells import Row
 from ugcl_jax.data.tables.finding import TableLayout, data_files, parse_table, sheet_table
 from ugcl_jax.data.tables.headers import bare, has_roles
+from ugcl_jax.data.tables.table import Table
 from ugcl_jax.errors import InputError, listing
 
 _NEEDED = "nodes", "edges"
@@ -21,7 +18,7 @@ _ENDINGS = {
 }
 """How the name of each table's file or sheet may end, the usual name first."""
 
-_LAYOUTS = {
+LAYOUTS = {
     "nodes": TableLayout("an 'id' column", lambda cells: has_roles(cells, "node")),
     "edges": TableLayout(
         "'source' and 'target' columns", lambda cells: has_roles(cells, "source", "target")
@@ -45,35 +42,39 @@ def graph_sheets(name: str, sheets: Mapping[str, list[Row]]) -> dict[str, str]:
     return _by_role(name, titles)
 
 
-def workbook_graphs(
-    name: str,
-    sheets: Mapping[str, list[Row]],
-    options: ReadOptions,
-    featuriser: Mapping[str, Any] | None,
-) -> Dataset:
-    """The graph or graphs in a workbook that has `graph_sheets`."""
-    tables = {
-        role: sheet_table(f"{name}, sheet {title!r}", {title: sheets[title]}, _LAYOUTS[role])
+def role_by_name(name: str) -> str | None:
+    """Whether a lone file is named like a table of nodes or of edges."""
+    title = {name: PurePosixPath(name).stem}
+    return next((role for role in _NEEDED if _candidates(title, role)), None)
+
+
+def workbook_tables(name: str, sheets: Mapping[str, list[Row]]) -> dict[str, Table]:
+    """By role, the tables in a workbook that has `graph_sheets`."""
+    return {
+        role: sheet_table(f"{name}, sheet {title!r}", {title: sheets[title]}, LAYOUTS[role])
         for role, title in graph_sheets(name, sheets).items()
     }
-    return tables_dataset(name, tables, options, featuriser)
 
 
-def folder_graphs(files: Files, featuriser: Mapping[str, Any] | None) -> Dataset:
-    """The graph or graphs in a folder or an archive of tables."""
+def folder_tables(files: Files, may_be_part: bool) -> dict[str, Table]:
+    """By role, the tables in a folder or an archive. A part of a network needs only one."""
     members = graph_files(files)
-    if absent := [f"{role}.csv" for role in _NEEDED if role not in members]:
-        raise InputError(
-            f"{files.name} is in no known format: for a graph it lacks {' and '.join(absent)}; "
-            "for molecules or documents, give the path of the one file"
-        )
-    tables = {
+    if not (may_be_part and members):
+        require_tables(files.name, members)
+    return {
         role: parse_table(
-            f"{files.name}/{member}", files.read(member), files.options, _LAYOUTS[role]
+            f"{files.name}/{member}", files.chunks(member), files.options, LAYOUTS[role]
         )
         for role, member in members.items()
     }
-    return tables_dataset(files.name, tables, files.options, featuriser)
+
+
+def require_tables(name: str, roles: Container[str]) -> None:
+    if absent := [f"{role}.csv" for role in _NEEDED if role not in roles]:
+        raise InputError(
+            f"{name} is in no known format: for a graph it lacks {' and '.join(absent)}; "
+            "for molecules or documents, give the path of the one file"
+        )
 
 
 def _by_role(name: str, titles: Mapping[str, str]) -> dict[str, str]:

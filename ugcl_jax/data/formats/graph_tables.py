@@ -23,7 +23,7 @@ from ugcl_jax.data.streams.splits import held_out
 from ugcl_jax.data.tables.choosing import label_role, needed, without_ignored
 from ugcl_jax.data.tables.columns import dense_width, describe_plan, make_features
 from ugcl_jax.data.tables.headers import folded, has_roles
-from ugcl_jax.data.tables.label_columns import chosen_labels
+from ugcl_jax.data.tables.label_columns import Annotations, chosen_labels
 from ugcl_jax.data.tables.numerals import numbers
 from ugcl_jax.data.tables.table import Table
 from ugcl_jax.errors import InputError, notify, quoted
@@ -121,8 +121,11 @@ def tables_dataset(
     scenario = _scenario(tables, featuriser)
     form, rules = _FORMS[scenario], item_rules(scenario)
     check_kind(featuriser, form.kind, name)
+    for role in tables.keys() - {"edges"}:
+        check_limit("nodes", len(tables[role]), tables[role].name, options)
+    tables = {role: table.loaded() for role, table in tables.items()}
     tables, unweighted = _chosen_columns(tables, scenario, options, featuriser)
-    nodes = _nodes(tables, form, options)
+    nodes = _nodes(tables, form)
     table, edges = nodes.table, tables["edges"]
     row_of = _positions(table, zip(nodes.graph_names, nodes.ids, strict=True), nodes.ids, "node")
     ends = _edge_ends(edges, form.graph_names(edges), row_of, table.name)
@@ -137,10 +140,12 @@ def tables_dataset(
             notify(
                 f"{table.name}: a {role} column is obeyed only in {items.table.name}; move it there"
             )
-    split = items.table.split(label, together=items.together)
+    fields = Annotations(items.table, columns).fields(items.table, items.rows, items.together)
     identifiers: list[int] = []
     if featuriser is None:
-        hidden = held_out(split, len(items.table))[items.node_rows]
+        hidden = held_out(fields["split"], len(items.table))[
+            np.argsort(items.rows)[items.node_rows]
+        ]
         labels = label_columns(table, label, targets) if items.table is table else []
         planned, identifiers = plan_nodes(table, scenario, labels, hidden, options)
         on_edges = plan_edges(further, hidden[ends].all(axis=0), options)
@@ -162,23 +167,18 @@ def tables_dataset(
     if featuriser["fallback"] is not None:
         graphs, note = with_fallback(graphs, featuriser["fallback"], nodes.ids[nodes.order])
 
-    task = items.table.task(label)
     return Dataset(
         scenario,
         graphs,
-        labels=items.table.labels(label)[items.rows],
         ids=items.ids,
-        rows=items.rows + 1,
         name=name,
         feature_note=note,
         featuriser=featuriser,
-        split=None if split is None else split[items.rows],
-        task=None if task is None else task[items.rows],
         groups=rules.groups(graphs),
         keys=rules.keys(items.ids),
         details=dict(items.details),
         adapter=spare_columns(table, identifiers, nodes.order, further, links, options),
-        **columns.fields(items.table, items.rows),
+        **fields,
     )
 
 
@@ -220,11 +220,10 @@ def _scenario(tables: Mapping[str, Table], featuriser: Mapping[str, Any] | None)
     return "graphs" if predicts_graphs else "nodes-in-graphs"
 
 
-def _nodes(tables: Mapping[str, Table], form: _Form, options: ReadOptions) -> _Nodes:
+def _nodes(tables: Mapping[str, Table], form: _Form) -> _Nodes:
     table = tables["nodes"]
     if len(table) == 0:
         raise InputError(f"{table.name} holds no nodes; add a row for each")
-    check_limit("nodes", len(table), table.name, options)
     ids, graph_names = table.filled_names(table.require("node")), form.graph_names(table)
     graph_ids, owners = _owners(table, graph_names, tables.get("graphs"))
     return _Nodes(table, ids, graph_names, owners, graph_ids, np.argsort(owners, kind="stable"))

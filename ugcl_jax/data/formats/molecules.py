@@ -1,7 +1,8 @@
 """Molecules from SMILES tables, `.smi` and `.sdf` files, and Python sequences."""
 
-import re
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,58 +14,29 @@ from ugcl_jax.data.checks import check_kind
 from ugcl_jax.data.dataset import Dataset, Unreadable
 from ugcl_jax.data.features.atoms import AROMATIC_COLUMN, STEREO_LABELS
 from ugcl_jax.data.features.featureless import with_fallback
-from ugcl_jax.data.formats.smiles import Parsed, is_smiles_row, parse_mol_blocks, parse_smiles
-from ugcl_jax.data.limits import check_limit
+from ugcl_jax.data.formats.molecule_files import with_titles
+from ugcl_jax.data.formats.smiles import Parsed, joined, parse_mol_blocks, parse_smiles
+from ugcl_jax.data.limits import check_nodes
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.data.tables.cells import decode
+from ugcl_jax.data.progress import report_progress
 from ugcl_jax.data.tables.choosing import lone_table
-from ugcl_jax.data.tables.finding import TableLayout, parse_table
-from ugcl_jax.data.tables.headers import has_roles, matches
-from ugcl_jax.data.tables.label_columns import LabelColumns, chosen_labels
+from ugcl_jax.data.tables.headers import matches
+from ugcl_jax.data.tables.label_columns import Annotations, LabelColumns, chosen_labels
+from ugcl_jax.data.tables.spool import batched
 from ugcl_jax.data.tables.table import Table, as_cell, text_array
+from ugcl_jax.data.workers import in_order
 from ugcl_jax.errors import InputError, notify
 from ugcl_jax.graphs.collection import GraphSet
 
 KIND = "molecules"
-_LAYOUT = TableLayout("a 'smiles' column", lambda cells: has_roles(cells, "smiles"), is_smiles_row)
-_SDF_FIELD = re.compile(r"^>[^<\n]*<([^>\n]+)>.*\n((?:.+\n)*)", re.MULTILINE)
+BATCH_ROWS = 256
+"""What a worker parses at a time."""
 
+CHUNK_ROWS = 4096
+CHUNK_ATOMS = 2**18
+"""A chunk of unusually large molecules ends early."""
 
-def smi_molecules(
-    name: str, content: bytes, options: ReadOptions, featuriser: Mapping[str, Any] | None
-) -> Dataset:
-    """A line is a SMILES and a name, which may hold spaces, unless a header names the columns."""
-    lines = enumerate(decode(name, content).split("\n"), 1)
-    rows = {at: line for at, line in lines if line.strip()}
-    if (
-        options.label
-        or options.target
-        or any(_LAYOUT.is_header(line.split()) for line in list(rows.values())[:1])
-    ):
-        return table_molecules(parse_table(name, content, options, _LAYOUT), options, featuriser)
-    cells = {at: [*row.split(maxsplit=1), ""] for at, row in rows.items() if row[0] != "#"}
-    columns = [[row[at].strip() for row in cells.values()] for at in (0, 1)]
-    table = Table(name, ["smiles", "id"], [*columns], list(cells))
-    return table_molecules(table, options, featuriser)
-
-
-def sdf_molecules(
-    name: str, content: bytes, options: ReadOptions, featuriser: Mapping[str, Any] | None
-) -> Dataset:
-    """Records are rows and their data fields are columns; a record's title is its default id."""
-    check_kind(featuriser, KIND, name)
-    records = re.split(r"^\$\$\$\$.*\n?", decode(name, content) + "\n", flags=re.MULTILINE)
-    records = records if records[-1].strip() else records[:-1]
-    fields = [{key: value.strip() for key, value in _SDF_FIELD.findall(r)} for r in records]
-    headers = list(dict.fromkeys(key for record in fields for key in record))
-    columns = [[record.get(header, "") for record in fields] for header in headers]
-    table = lone_table(Table(name, headers, [*columns]), {}, options, featuriser)
-    if not matches(table.headers, "molecule"):
-        titles = [record.partition("\n")[0].strip() for record in records]
-        table = Table(name, [*table.headers, "id"], [*table.columns, titles])
-    label = chosen_labels(table, options, _roles(table, matches(table.headers, "smiles")))
-    parsed = parse_mol_blocks(records)
-    return _reported(table, _dataset(table, label, parsed, options, featuriser), options)
+_ROWS_NAMED = 20
 
 
 def from_smiles(
@@ -88,7 +60,8 @@ def from_smiles(
         counts = ", ".join(f"{len(cells)} for {header}" for header, cells in columns.items())
         raise InputError(f"{name}: the numbers of values differ ({counts}); give one per molecule")
     table = Table(name, list(columns), list(columns.values()))
-    return table_molecules(table, options or ReadOptions(), featuriser)
+    [dataset] = table_molecules(table, options or ReadOptions(), featuriser, in_chunks=False)
+    return dataset
 
 
 def nci_demo(featuriser: Mapping[str, Any] | None = None) -> Dataset:
@@ -99,9 +72,8 @@ def nci_demo(featuriser: Mapping[str, Any] | None = None) -> Dataset:
     """
     lines = (Path(RDConfig.RDDataDir) / "NCI" / "first_5K.smi").read_text().splitlines()
     table = Table("NCI molecules", ["smiles", "id"], list(zip(*map(str.split, lines), strict=True)))
-    dataset = _dataset(
-        table, LabelColumns(None), parse_smiles(table.columns[0]), ReadOptions(), None
-    )
+    parsed = joined(list(map(parse_smiles, batched(table.columns[0], BATCH_ROWS))))
+    dataset = _dataset(table, Annotations(table, LabelColumns(None)), 1, parsed)
     flags = dataset.graphs.features[:, AROMATIC_COLUMN]
     counts = np.add.reduceat(flags, dataset.graphs.offsets[:-1]).astype(int)
     check_kind(featuriser, KIND, table.name)
@@ -111,8 +83,8 @@ def nci_demo(featuriser: Mapping[str, Any] | None = None) -> Dataset:
 
 
 def table_molecules(
-    table: Table, options: ReadOptions, featuriser: Mapping[str, Any] | None = None
-) -> Dataset:
+    table: Table, options: ReadOptions, featuriser: Mapping[str, Any] | None, in_chunks: bool
+) -> Iterator[Dataset]:
     """The molecules of a table. Without a header, SMILES are its first column."""
     check_kind(featuriser, KIND, table.name)
     roles = {"smiles": matches(table.headers, "smiles") or [0]}
@@ -124,8 +96,25 @@ def table_molecules(
         header = [table.headers[others[0]]]
         if not any(matches(header, role) for role in ("smiles", "molecule", "split", "task")):
             label = LabelColumns(others[0])
-    parsed = parse_smiles(table.columns[smiles])
-    return _reported(table, _dataset(table, label, parsed, options, featuriser), options)
+    parsed = _parsed(parse_smiles, table.columns[smiles], table, options, in_chunks)
+    return _datasets(table, label, parsed, options, featuriser)
+
+
+def sdf_molecules(
+    table: Table,
+    records: Sequence[str],
+    options: ReadOptions,
+    featuriser: Mapping[str, Any] | None,
+    in_chunks: bool,
+) -> Iterator[Dataset]:
+    """The molecules of `records`, whose data fields are `table`. A title is the default id."""
+    check_kind(featuriser, KIND, table.name)
+    table = lone_table(table, {}, options, featuriser)
+    if not matches(table.headers, "molecule"):
+        table = with_titles(table, records)
+    label = chosen_labels(table, options, _roles(table, matches(table.headers, "smiles")))
+    parsed = _parsed(parse_mol_blocks, records, table, options, in_chunks)
+    return _datasets(table, label, parsed, options, featuriser)
 
 
 def _roles(table: Table, structure: list[int]) -> dict[str, list[int]]:
@@ -133,42 +122,84 @@ def _roles(table: Table, structure: list[int]) -> dict[str, list[int]]:
     return {"smiles": smiles, "id": matches(table.headers, "molecule")}
 
 
-def _dataset(
+def _parsed(
+    parse: Callable[[Sequence[str]], Parsed],
+    texts: Sequence[str],
+    table: Table,
+    options: ReadOptions,
+    in_chunks: bool,
+) -> Generator[Parsed, None, None]:
+    """`texts`, which are the rows of `table`, chunk by chunk or all at once."""
+    held: list[Parsed] = []
+    rows = atoms = rows_read = atoms_read = 0
+    count = math.ceil(len(texts) / BATCH_ROWS)
+    with closing(in_order(parse, batched(texts, BATCH_ROWS), count)) as batches:
+        for batch in batches:
+            atoms, atoms_read = (each + batch.graphs.node_count for each in (atoms, atoms_read))
+            check_nodes(atoms, atoms_read, table.name, options)
+            for row, reason in batch.faults.items() if options.strict else ():
+                raise table.error(rows_read + row, f"{reason}; correct it, or leave out --strict")
+            held.append(batch)
+            rows, rows_read = rows + batch.length, rows_read + batch.length
+            is_full = in_chunks and (rows >= CHUNK_ROWS or atoms >= CHUNK_ATOMS)
+            if is_full and rows_read < len(texts):
+                chunk, held, rows, atoms = joined(held), [], 0, 0
+                yield chunk
+    chunk, held = joined(held), []
+    yield chunk  # By now the workers have ended, and their memory is free.
+
+
+def _datasets(
     table: Table,
     columns: LabelColumns,
-    parsed: Parsed,
+    chunks: Generator[Parsed, None, None],
     options: ReadOptions,
     featuriser: Mapping[str, Any] | None,
-) -> Dataset:
+) -> Iterator[Dataset]:
     if len(table) == 0:
         raise InputError(f"{table.name} holds no molecules; add a row for each")
-    check_limit("nodes", parsed.graphs.node_count, table.name, options)
-    rows, label = np.fromiter(parsed.canonical, np.int64), columns.label
-    ids = table.ids(next((c for c in matches(table.headers, "molecule") if c != label), None))
-    keys = text_array(parsed.canonical.values())
-    split, task = table.split(label), table.task(label)
-    dataset = Dataset(
+    wanted, annotations = _wanted(table.name, options, featuriser), Annotations(table, columns)
+    ids = next((at for at in matches(table.headers, "molecule") if at != columns.label), None)
+    faults: list[Unreadable] = []
+    done = skipped = 0
+    with closing(chunks):
+        for parsed in chunks:
+            dataset = _dataset(table.part(done, done + parsed.length), annotations, ids, parsed)
+            done, skipped = done + parsed.length, skipped + len(parsed.faults)
+            faults = [*faults, *dataset.unreadable][:_ROWS_NAMED]
+            if faults and done == len(table):
+                _report_skipped(table, faults, skipped)
+            yield _with_features(dataset, *wanted)
+            report_progress(table.name, done, len(table))
+
+
+def _wanted(
+    name: str, options: ReadOptions, featuriser: Mapping[str, Any] | None
+) -> tuple[str, bool]:
+    """Which features atoms get, and whether the aromatic flag is among them."""
+    if featuriser is not None:
+        return featuriser["features"], featuriser["aromatic_flag"]
+    if options.features not in ("auto", "constant", "degree"):
+        raise InputError(f"{name} holds molecules; set features to auto, degree or constant")
+    return "atoms" if options.features == "auto" else options.features, options.aromatic_flag
+
+
+def _dataset(part: Table, annotations: Annotations, column: int | None, parsed: Parsed) -> Dataset:
+    """The molecules of `part`, with all 74 atom features and the ids in `column`."""
+    rows, ids = np.fromiter(parsed.canonical, np.int64), part.ids(column)
+    keys, faults = text_array(parsed.canonical.values()), parsed.faults.items()
+    return Dataset(
         "graphs",
         parsed.graphs,
-        labels=table.labels(label)[rows],
         ids=ids[rows],
-        rows=rows + 1,
-        name=table.name,
+        name=part.name,
         feature_note="",
         featuriser={},
-        split=None if split is None else split[rows],
-        task=None if task is None else task[rows],
         groups=np.unique(keys, return_inverse=True)[1],
         keys=keys,
-        unreadable=tuple(Unreadable(row + 1, ids[row], why) for row, why in parsed.faults.items()),
-        **columns.fields(table, rows),
+        unreadable=tuple(Unreadable(part.start + row + 1, ids[row], why) for row, why in faults),
+        **annotations.fields(part, rows),
     )
-    if featuriser is not None:
-        return _with_features(dataset, featuriser["features"], featuriser["aromatic_flag"])
-    if options.features not in ("auto", "constant", "degree"):
-        raise InputError(f"{table.name} holds molecules; set features to auto, degree or constant")
-    features = "atoms" if options.features == "auto" else options.features
-    return _with_features(dataset, features, options.aromatic_flag)
 
 
 def _with_features(dataset: Dataset, features: str, aromatic_flag: bool) -> Dataset:
@@ -193,16 +224,10 @@ def _reduced(graphs: GraphSet, features: str, aromatic_flag: bool) -> tuple[Grap
     return replace(graphs, features=others), "73 atom features, the aromatic flag withheld"
 
 
-def _reported(table: Table, dataset: Dataset, options: ReadOptions) -> Dataset:
-    """`dataset`, after a warning or an error about its unreadable rows."""
-    if not dataset.unreadable:
-        return dataset
-    first, count = dataset.unreadable[0], len(dataset.unreadable)
-    if options.strict:
-        raise table.error(first.row - 1, f"{first.reason}; correct it, or leave out --strict")
-    places = table.places([entry.row - 1 for entry in dataset.unreadable], most=20)
+def _report_skipped(table: Table, faults: list[Unreadable], count: int) -> None:
+    """`faults` are the first of `count`."""
+    places = table.places([fault.row - 1 for fault in faults], _ROWS_NAMED, count)
     notify(
         f"{table.name}: skipped {count:,} invalid molecule{'s' * (count > 1)} in {places}; "
-        f"in row {first.row}, {first.reason}"
+        f"in row {faults[0].row}, {faults[0].reason}"
     )
-    return dataset

@@ -25,6 +25,7 @@ def read_numbers(
     *,
     columns: int | None = None,
     missing: bool = False,
+    are_nodes: bool = False,
 ) -> np.ndarray:
     """A (rows, columns) array of finite numbers, parsed in blocks to keep memory low.
 
@@ -34,6 +35,7 @@ def read_numbers(
         dtype: `np.int32` for whole numbers, or a float type.
         columns: the width that every row must have; by default, the first row's.
         missing: read empty cells and `nan` as NaN instead of refusing them.
+        are_nodes: a row is a node or a graph, so stop as soon as there are too many.
     """
     where = files.where(name)
     parts: list[np.ndarray] = []
@@ -47,6 +49,8 @@ def read_numbers(
             _refuse(block, dtype, columns, missing, where, row)
         parts.append(values)
         row += len(values)
+        if are_nodes:
+            check_limit("nodes", row - 1, where, files.options)
     return np.concatenate(parts) if parts else np.empty((0, columns or 1), dtype)
 
 

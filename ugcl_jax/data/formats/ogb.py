@@ -54,7 +54,7 @@ def read_ogb(files: Files, featuriser: Mapping[str, Any] | None = None) -> Datas
 
 def _read_counts(files: Files, file: str) -> np.ndarray:
     name = files.require(file)
-    counts = read_numbers(files, name, np.int32, columns=1)[:, 0]
+    counts = read_numbers(files, name, np.int32, columns=1, are_nodes=True)[:, 0]
     check_range(counts, 0, np.iinfo(np.int32).max, "count", files.where(name))
     return counts.astype(np.int64)
 

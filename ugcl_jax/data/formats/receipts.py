@@ -36,7 +36,7 @@ def read_sroie(files: Files, featuriser: Mapping[str, Any] | None = None) -> Dat
         with _malformed(files.where(name), "a JSON object of company, date, address and total"):
             fields = json.loads(files.text(name))
             entities[_receipt(name)] = {k: _squeezed(str(v or "")) for k, v in fields.items()}
-    boxes = []
+    boxes: list[_Box] = []
     for name in files.matching(r"box/[^/]+\.txt"):
         document, split = _receipt(name)
         fields = entities.get((document, split))
@@ -49,7 +49,7 @@ def read_sroie(files: Files, featuriser: Mapping[str, Any] | None = None) -> Dat
                     hull = _hull(cells[0:8:2], cells[1:8:2])
                 text = "".join(cells[8:])
                 label = "" if fields is None else sroie_label(text, fields)
-                boxes.append(_Box(document, split, hull, text, label))
+                _add(files, boxes, _Box(document, split, hull, text, label))
     return _dataset(files, boxes, featuriser)
 
 
@@ -74,7 +74,7 @@ def sroie_label(text: str, entities: Mapping[str, str]) -> str:
 
 def read_cord(files: Files, featuriser: Mapping[str, Any] | None = None) -> Dataset:
     """Read `{train,dev,test}/json/*.json`. A node is a line, and its box the hull of its words."""
-    boxes = []
+    boxes: list[_Box] = []
     for name in files.matching(r"json/[^/]+\.json"):
         document, split = _receipt(name)
         with _malformed(files.where(name), "JSON with a list under valid_line"):
@@ -88,7 +88,7 @@ def read_cord(files: Files, featuriser: Mapping[str, Any] | None = None) -> Data
                     text = " ".join(word["text"] for word in words)
                     # Version 1 spells as `menu.sub_nm` what version 2 spells as `menu.sub.nm`.
                     label = line.get("category", "").replace("menu.sub.", "menu.sub_")
-                    boxes.append(_Box(document, split, _hull(xs, ys), text, label))
+                    _add(files, boxes, _Box(document, split, _hull(xs, ys), text, label))
     return _dataset(files, boxes, featuriser)
 
 
@@ -96,7 +96,7 @@ def read_wildreceipt(files: Files, featuriser: Mapping[str, Any] | None = None) 
     """Read `train.txt` and `test.txt`. Values are classes, keys `other`, and Ignore unlabelled."""
     classes = _wildreceipt_classes(files)
     parts = {split: name for split in ("train", "test") if (name := files.find(f"{split}.txt"))}
-    boxes = []
+    boxes: list[_Box] = []
     for split, name in (parts or {"test": files.require("test.txt")}).items():
         for row, line in enumerate(files.text(name).split("\n"), 1):
             if not line.strip():
@@ -108,7 +108,7 @@ def read_wildreceipt(files: Files, featuriser: Mapping[str, Any] | None = None) 
                     hull = _hull(box["box"][0::2], box["box"][1::2])
                     label = classes[box["label"]] if "label" in box else ""
                     document = f"{split}/{receipt['file_name']}"
-                    boxes.append(_Box(document, split, hull, str(box["text"] or ""), label))
+                    _add(files, boxes, _Box(document, split, hull, str(box["text"] or ""), label))
     return _dataset(files, boxes, featuriser)
 
 
@@ -163,8 +163,12 @@ def _malformed(where: str, expected: str) -> Iterator[None]:
         raise InputError(f"{where}: expected {expected}; mend it, or get a fresh copy") from None
 
 
+def _add(files: Files, boxes: list[_Box], box: _Box) -> None:
+    check_limit("nodes", len(boxes) + 1, str(files.path), files.options)
+    boxes.append(box)
+
+
 def _dataset(files: Files, boxes: list[_Box], featuriser: Mapping[str, Any] | None) -> Dataset:
-    check_limit("nodes", len(boxes), str(files.path), files.options)
     # A folder and an archive list their members in different orders.
     boxes = sorted(boxes, key=lambda box: box.document)
     split = np.array([box.split for box in boxes], object)

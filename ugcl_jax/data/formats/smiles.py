@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from rdkit import Chem, rdBase
@@ -15,15 +16,27 @@ from ugcl_jax.graphs.collection import GraphSet
 MAX_ATOMS = 2000
 """Far above any small molecule. RDKit's recursion overflows the stack on much longer chains."""
 _ATOM_MAP = re.compile(r":\d+(?=\])")
-_CHUNK = 256  # RDKit's molecules are several times the size of their graphs: hold few at a time.
 
 
 class Parsed(NamedTuple):
-    """The graphs of the valid molecules, and by position the canonical SMILES or the fault."""
+    """The graphs of the valid ones of `length` texts, and by position the SMILES or the fault."""
 
     graphs: GraphSet
     canonical: dict[int, str]
     faults: dict[int, str]
+    length: int
+
+
+def joined(parts: Sequence[Parsed]) -> Parsed:
+    """As if the texts of all `parts` had been parsed at once."""
+    *starts, length = accumulate((part.length for part in parts), initial=0)
+    placed = list(zip(starts, parts, strict=True))
+    return Parsed(
+        GraphSet.concatenate([part.graphs for part in parts]),
+        {start + at: text for start, part in placed for at, text in part.canonical.items()},
+        {start + at: text for start, part in placed for at, text in part.faults.items()},
+        length,
+    )
 
 
 class _InvalidMoleculeError(Exception):
@@ -44,7 +57,8 @@ def is_smiles_row(cells: list[str]) -> bool:
 
 
 def _parse_all(texts: Sequence[str], parse: Callable[[str], Molecule]) -> Parsed:
-    parts, molecules, canonical, faults = [], [], {}, {}
+    """RDKit's molecules are several times the size of their graphs, so give few at a time."""
+    molecules, canonical, faults = [], {}, {}
     with rdBase.BlockLogs():
         for at, text in enumerate(texts):
             try:
@@ -54,11 +68,7 @@ def _parse_all(texts: Sequence[str], parse: Callable[[str], Molecule]) -> Parsed
                 continue
             molecules.append(molecule)
             canonical[at] = molecule.canonical
-            if len(molecules) == _CHUNK:
-                parts.append(described_graphs(molecules))
-                molecules = []
-        parts.append(described_graphs(molecules))
-    return Parsed(GraphSet.concatenate(parts), canonical, faults)
+        return Parsed(described_graphs(molecules), canonical, faults, len(texts))
 
 
 def _from_smiles(smiles: str) -> Molecule:

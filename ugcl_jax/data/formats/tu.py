@@ -65,17 +65,17 @@ def _graph_labels(files: Files, prefix: str, required: bool) -> np.ndarray | Non
     if name is None and not required:
         return None
     name = name or files.require(f"{prefix}_graph_labels.txt")
-    return read_numbers(files, name, np.float64, columns=1)[:, 0]
+    return read_numbers(files, name, np.float64, columns=1, are_nodes=True)[:, 0]
 
 
 def _owners(files: Files, prefix: str, labels: np.ndarray | None) -> tuple[np.ndarray, int]:
     """Each node's graph from 0, and the number of graphs, of which some may have no node."""
     name = files.require(f"{prefix}_graph_indicator.txt")
-    owners = read_numbers(files, name, np.int32, columns=1)[:, 0]
+    owners = read_numbers(files, name, np.int32, columns=1, are_nodes=True)[:, 0]
     if not len(owners):
         raise InputError(f"{files.where(name)} is empty; it needs each node's graph id")
     graph_count = int(owners.max()) if labels is None else len(labels)
-    check_limit("nodes", max(len(owners), graph_count), files.where(name), files.options)
+    check_limit("nodes", graph_count, files.where(name), files.options)
     unit = "graph" if labels is None else f"with {graph_count} graph labels, graph"
     check_range(owners, 1, graph_count, unit, files.where(name))
     return owners - 1, graph_count

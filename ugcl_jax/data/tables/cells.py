@@ -8,14 +8,17 @@ import re
 import unicodedata
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
-from typing import Any, NamedTuple
+from itertools import chain, islice
+from typing import Any, NamedTuple, TypeVar
 
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.data.tables.spool import spooled
 from ugcl_jax.errors import InputError
+
+T = TypeVar("T")
 
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16, whose mark starts this one.
@@ -25,6 +28,8 @@ _BYTE_ORDER_MARKS = (
 )
 _INVISIBLE = str.maketrans("\u00a0\u202f", "  ", "\ufeff\u200b\u200e\u200f")
 _RANGE = re.compile(rb"(?:mergeCell|hyperlink)\s[^<>]*?\bref=.([A-Z]+[0-9]+:[A-Z]+[0-9]+)")
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
+_WORKBOOK = b"PK\x03\x04"
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
 _BYTES_PER_CELL = 500  # What openpyxl holds for a cell, even an empty one, over both readings.
 
@@ -40,27 +45,52 @@ class _UnclosedQuoteError(Exception):
     """Its argument is the line on which the quote opens."""
 
 
-def is_workbook(content: bytes) -> bool:
-    return content.startswith(b"PK\x03\x04")
-
-
-def decode(name: str, content: bytes) -> str:
-    """`content` as text with Unix line ends: UTF-8, -16 or -32, or else Windows-1252."""
-    if content.startswith(_OLD_EXCEL):
+def workbook_or_lines(name: str, blocks: Iterable[bytes]) -> bytes | Sequence[str]:
+    """The bytes of a workbook, or the lines of any other file. A pipe can be read only once."""
+    blocks = iter(blocks)
+    head = next(blocks, b"")
+    if head.startswith(_WORKBOOK):
+        return b"".join([head, *blocks])
+    if head.startswith(_OLD_EXCEL):
         raise InputError(f"{name} is an old or password-protected workbook; save it as xlsx or CSV")
-    encoding = next((e for mark, e in _BYTE_ORDER_MARKS if content.startswith(mark)), None)
-    if encoding is None and 4 * content[:256].count(0) > len(content[:256]):
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
-    try:
-        text = content.decode(encoding or "utf-8")
-    except UnicodeDecodeError:
-        if encoding:
-            raise InputError(f"{name} is damaged or not text; save it as UTF-8") from None
+    texts = _whole_lines(_decoded(name, head, blocks))
+    return spooled(chain.from_iterable(io.StringIO(_cleaned(text)) for text in texts))
+
+
+def _decoded(name: str, head: bytes, blocks: Iterator[bytes]) -> Iterator[str]:
+    """UTF-16 or -32, or else UTF-8 with its faulty bytes escaped."""
+    encoding = next((e for mark, e in _BYTE_ORDER_MARKS if head.startswith(mark)), None)
+    if encoding is None and 4 * head[:256].count(0) > len(head[:256]):
+        encoding = "utf-16-be" if head[0] == 0 else "utf-16-le"
+    errors = "strict" if encoding else "surrogateescape"
+    with suppress(UnicodeError):
+        for text in codecs.iterdecode(chain([head], blocks), encoding or "utf-8", errors):
+            if "\0" in text:
+                break
+            yield text
+        else:
+            return
+    raise InputError(f"{name} is damaged or not text; save it as UTF-8")
+
+
+def _whole_lines(texts: Iterator[str]) -> Iterator[str]:
+    rest = ""
+    for text in texts:
+        text = rest + text
+        # A carriage return at the end may be half of a line end.
+        end = max(text.rfind("\n"), text.rstrip("\r").rfind("\r")) + 1
+        yield text[:end]
+        rest = text[end:]
+    yield rest.removesuffix("\x1a")
+
+
+def _cleaned(text: str) -> str:
+    """`text` with Unix line ends, and with Windows-1252 for what is not UTF-8."""
+    if not text.isascii() and _NOT_UTF8.search(text):
         # Line by line, since rows are often appended by a program with another encoding.
-        text = "".join(map(_decode_line, content.splitlines(keepends=True)))
-    if "\0" in text:
-        raise InputError(f"{name} is damaged or not text; save it as UTF-8")
-    return tidy(re.sub(r"\r\r?\n|\r", "\n", text).removesuffix("\x1a"))
+        lines = text.encode(errors="surrogateescape").splitlines(keepends=True)
+        text = "".join(map(_decode_line, lines))
+    return tidy(re.sub(r"\r\r?\n|\r", "\n", text))
 
 
 def tidy(text: str) -> str:
@@ -75,13 +105,12 @@ def _decode_line(line: bytes) -> str:
         return line.decode("cp1252", errors="replace")
 
 
-def _split(text: str, delimiter: str, **dialect: Any) -> Iterator[Row]:
+def _split(lines: Iterable[str], delimiter: str, **dialect: Any) -> Iterator[Row]:
     """The rows that have any cell. `line` stays correct after a cell with line breaks."""
     if delimiter == " ":
-        lines = enumerate(text.split("\n"), 1)
-        yield from (Row(at, line.split()) for at, line in lines if line.strip())
+        yield from (Row(at, line.split()) for at, line in enumerate(lines, 1) if line.strip())
         return
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, **dialect)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, **dialect)
     line = 1
     try:
         for cells in reader:
@@ -92,23 +121,25 @@ def _split(text: str, delimiter: str, **dialect: Any) -> Iterator[Row]:
         raise _UnclosedQuoteError(line) from None
 
 
-def first_rows(text: str, delimiter: str, count: int) -> list[Row]:
+def first_rows(lines: Iterable[str], delimiter: str, count: int) -> list[Row]:
     """Up to `count` rows as `delimiter` would split them, to judge whether it is the right one."""
     rows: list[Row] = []
     with suppress(_UnclosedQuoteError):
-        for row in islice(_split(text, delimiter), count):
+        for row in islice(_split(lines, delimiter), count):
             rows.append(row)
     return rows
 
 
-def text_rows(name: str, text: str, delimiter: str, width: int) -> list[Row]:
-    """All rows of a table with `width` columns."""
+def from_rows(
+    make: Callable[[Iterator[Row]], T], name: str, lines: Sequence[str], delimiter: str, width: int
+) -> T:
+    """`make` of the rows of a table with `width` columns. It starts again if quoting is faulty."""
     with suppress(_UnclosedQuoteError):
-        return _quoted_rows(text, delimiter, width, strict=True)
+        return make(_quoted_rows(lines, delimiter, width, strict=True))
     try:
         if delimiter == "\t":  # Tesseract and many scripts write TSV with quotes as plain text.
-            return list(_split(text, delimiter, quoting=csv.QUOTE_NONE))
-        return _quoted_rows(text, delimiter, width, strict=False)
+            return make(_split(lines, delimiter, quoting=csv.QUOTE_NONE))
+        return make(_quoted_rows(lines, delimiter, width, strict=False))
     except _UnclosedQuoteError as error:
         raise InputError(
             f"{name}, line {error.args[0]}: a quote is never closed, or a cell is far too long; "
@@ -116,20 +147,19 @@ def text_rows(name: str, text: str, delimiter: str, width: int) -> list[Row]:
         ) from None
 
 
-def _quoted_rows(text: str, delimiter: str, width: int, *, strict: bool) -> list[Row]:
+def _quoted_rows(
+    lines: Iterable[str], delimiter: str, width: int, *, strict: bool
+) -> Iterator[Row]:
     """The rows, unless a stray quote has swallowed some of them into one cell."""
-    rows = list(_split(text, delimiter, strict=strict))
-    if '"' not in text:
-        return rows
-    for line, cells in rows:
-        for cell in cells:
-            if breaks := cell.count("\n"):
+    for row in _split(lines, delimiter, strict=strict):
+        for cell in row.cells:
+            if "\n" in cell:
                 count = cell.count(delimiter)
                 # Well-formed quoting is trusted more: there, only exactly whole rows are suspect.
-                whole_rows = width > 2 and count == breaks * (width - 1)
+                whole_rows = width > 2 and count == cell.count("\n") * (width - 1)
                 if whole_rows or (count >= width - 1 and (not strict or delimiter == "\t")):
-                    raise _UnclosedQuoteError(line)
-    return rows
+                    raise _UnclosedQuoteError(row.line)
+        yield row
 
 
 def sheet_rows(name: str, content: bytes, options: ReadOptions) -> dict[str, list[Row]]:

@@ -1,15 +1,16 @@
 """Find the table in a file: its sheet or delimiter, its header, and the rows that are data."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ugcl_jax.data.files import Files, is_container
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.data.tables.cells import Row, decode, first_rows, is_workbook, sheet_rows, text_rows
+from ugcl_jax.data.tables.cells import Row, first_rows, from_rows, sheet_rows, workbook_or_lines
 from ugcl_jax.data.tables.headers import bare
+from ugcl_jax.data.tables.spool import spooled_columns
 from ugcl_jax.data.tables.table import Table
 from ugcl_jax.errors import InputError, listing, notify
 
@@ -38,22 +39,29 @@ def data_files(files: Files) -> list[str]:
     return files.matching(r"(?!~\$|readme|licen[cs]e)[^/]*\.(csv|tsv|txt|xlsx|smi|sdf)")
 
 
-def single_file(files: Files) -> tuple[str, bytes]:
+def single_file(files: Files) -> tuple[str, Iterator[bytes]]:
     """The name and the bytes of a file, or of the only data file in a folder or an archive."""
     if not is_container(files.path):
-        return files.names[0], files.read(files.names[0])
+        return files.names[0], files.chunks(files.names[0])
     members = data_files(files)
     if len(members) != 1:
         raise InputError(f"{files.name} holds {len(members)} tables; give the path of one file")
-    return f"{files.name}/{members[0]}", files.read(members[0])
+    return f"{files.name}/{members[0]}", files.chunks(members[0])
 
 
-def parse_table(name: str, content: bytes, options: ReadOptions, layout: TableLayout) -> Table:
-    """The table in a text file or a workbook. Without a header, columns are called 1, 2, ..."""
-    if is_workbook(content):
+def parse_table(
+    name: str, blocks: Iterable[bytes], options: ReadOptions, layout: TableLayout
+) -> Table:
+    """The table in a text file or a workbook. Its columns are spooled until it is `loaded`."""
+    content = workbook_or_lines(name, blocks)
+    if isinstance(content, bytes):
         return sheet_table(name, sheet_rows(name, content, options), layout)
-    text = decode(name, content)
-    tops = {delimiter: first_rows(text, delimiter, HEADER_SEARCH_ROWS) for delimiter in DELIMITERS}
+    return text_table(name, content, options, layout)
+
+
+def text_table(name: str, lines: Sequence[str], options: ReadOptions, layout: TableLayout) -> Table:
+    """The table in the `lines` of a file. Without a header, columns are called 1, 2, ..."""
+    tops = {delimiter: first_rows(lines, delimiter, HEADER_SEARCH_ROWS) for delimiter in DELIMITERS}
     # Spaces also stand in titles and headers, so they delimit only where nothing else does, and
     # only from the first row on.
     if any(layout.is_header(row.cells) for row in tops[" "][1:]):
@@ -61,10 +69,20 @@ def parse_table(name: str, content: bytes, options: ReadOptions, layout: TableLa
     starts, has_header = _starts(name, tops, layout)
     delimiter = max(starts, key=lambda d: 0 if d == " " else len(starts[d].cells))
     start = starts[delimiter]
-    rows = text_rows(name, text, delimiter, len(start.cells))
-    # Short rows are padded, so a small file with a wide header can make a large table.
-    check_limit("bytes", _BYTES_PER_CELL * len(rows) * len(start.cells), name, options)
-    return _table(name, rows, start, has_header, delimiter)
+    width = len(start.cells)
+
+    def limited(rows: Iterator[Row]) -> Iterator[Row]:
+        # Short rows are padded, so a small file with a wide header can make a large table.
+        most = options.max_bytes // (_BYTES_PER_CELL * width)
+        for count, row in enumerate(rows, 1):
+            if count > most:
+                check_limit("bytes", _BYTES_PER_CELL * count * width, name, options)
+            yield row
+
+    def table(rows: Iterator[Row]) -> Table:
+        return _table(name, limited(rows), start, has_header, delimiter)
+
+    return from_rows(table, name, lines, delimiter, width)
 
 
 def sheet_table(name: str, sheets: Mapping[str, list[Row]], layout: TableLayout) -> Table:
@@ -102,43 +120,44 @@ def _first_data(rows: list[Row], layout: TableLayout) -> Row | None:
     return sample[0] if 2 * sum(fits) > len(fits) and fits[0] else None
 
 
-def _table(name: str, rows: list[Row], start: Row, has_header: bool, delimiter: str) -> Table:
+def _table(name: str, rows: Iterable[Row], start: Row, has_header: bool, delimiter: str) -> Table:
     """The rows from `start` on, without empty rows, remarks, totals and repeats of the header."""
     width = len(start.cells)
     headers = start.cells if has_header else [str(at + 1) for at in range(width)]
-    rows = [
-        row
-        for row in rows
-        if row.line >= start.line
-        and (any(row.cells) or width == 1)  # In a single column, "" is a row with an empty cell.
-        and not (has_header and row.cells == headers)
-        and not _is_remark(row.cells, width)
-    ]
-    cells = [c if len(c) == width else (c + [""] * width)[:width] for _, c in rows]
-    if _ends_in_totals(cells):
-        cells.pop()
-        notify(f"{name}, line {rows.pop().line}: left out a row of totals")
-    columns: list[Sequence[str]] = list(zip(*cells, strict=True)) if rows else [()] * width
+    named = max(at + 1 for at in range(width) if headers[at])
+
+    def data() -> Iterator[list[Any]]:
+        for line, cells in rows:
+            if (
+                line >= start.line
+                and (any(cells) or width == 1)  # In a single column, "" is an empty cell.
+                and not (has_header and cells == headers)
+                and not _is_remark(cells, width)
+            ):
+                fitted = cells if len(cells) == width else (cells + [""] * width)[:width]
+                yield [line, len(cells), any(cells[named:]), *fitted]
+
+    lines, lengths, overflows, *columns = every = spooled_columns(data(), 3 + width)
+    if _ends_in_totals(columns):
+        notify(f"{name}, line {lines[-1]}: left out a row of totals")
+        for column in every:
+            column.drop_last()
     # A delimiter at the end of each line adds a column that holds nothing.
-    kept = [at for at in range(width) if any(columns[at]) or (has_header and headers[at])]
-    lines = [row.line for row in rows]
+    kept = [at for at in range(width) if (has_header and headers[at]) or any(columns[at])]
     table = Table(name, [headers[k] for k in kept], [columns[k] for k in kept], lines, delimiter)
-    if delimiter:
-        _check_row_lengths(table, rows, max(at + 1 for at in range(width) if headers[at]), kept)
+    if not delimiter:
+        return table
+    if any(overflows):  # The cells before those beyond the named columns may have shifted.
+        raise table.error(
+            next(at for at, is_over in enumerate(overflows) if is_over),
+            f"more cells than the table's {named} columns; give each column a header, "
+            f"and put a cell that holds {delimiter!r} in quotes",
+        )
+    last = max(kept, default=-1)
+    if min(lengths, default=width) <= last:
+        places = table.places(at for at, length in enumerate(lengths) if length <= last)
+        notify(f"{name}, {places}: too few cells; the last are taken as empty")
     return table
-
-
-def _check_row_lengths(table: Table, rows: list[Row], named: int, kept: list[int]) -> None:
-    """A cell beyond the `named` columns may mean that those before it have shifted."""
-    for at, row in enumerate(rows):
-        if any(row.cells[named:]):
-            raise table.error(
-                at,
-                f"more cells than the table's {named} columns; give each column a header, "
-                f"and put a cell that holds {table.delimiter!r} in quotes",
-            )
-    if short := [at for at, row in enumerate(rows) if len(row.cells) <= max(kept, default=-1)]:
-        notify(f"{table.name}, {table.places(short)}: too few cells; the last are taken as empty")
 
 
 def _is_remark(cells: list[str], width: int) -> bool:
@@ -147,14 +166,19 @@ def _is_remark(cells: list[str], width: int) -> bool:
     return cells[0].startswith(marks) and not any(cells[1:])
 
 
-def _ends_in_totals(cells: list[list[str]]) -> bool:
+def _ends_in_totals(columns: Sequence[Sequence[str]]) -> bool:
     """Whether the last row is called a total and mostly holds the sums of the rows above."""
-    if len(cells) < 3 or bare(cells[-1][0]) not in _TOTAL_WORDS:
+    if len(columns[0]) < 3 or bare(columns[0][-1]) not in _TOTAL_WORDS:
         return False
-    filled = [at for at, cell in enumerate(cells[-1]) if at and cell]
+    filled = [cells for cells in columns[1:] if cells[-1]]
     sums = 0
-    for at in filled:
+    for cells in filled:
         with suppress(ValueError):
-            *values, total = (float(row[at].replace(",", ".") or 0) for row in cells)
-            sums += total != 0 and math.isclose(sum(values), total, rel_tol=1e-3)
+            total = _amount(cells[-1])
+            above = sum(map(_amount, cells)) - total
+            sums += total != 0 and math.isclose(above, total, rel_tol=1e-3)
     return 2 * sums > len(filled)
+
+
+def _amount(cell: str) -> float:
+    return float(cell.replace(",", ".") or 0)

@@ -1,17 +1,20 @@
 """Which columns of a table hold its labels: one plain label, or named targets."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ugcl_jax.data.dataset import FileLabels
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.tables.bookkeeping import is_identifier
 from ugcl_jax.data.tables.choosing import Roles
 from ugcl_jax.data.tables.headers import matches, named
 from ugcl_jax.data.tables.numerals import is_missing, is_numeric
-from ugcl_jax.data.tables.table import Table
+from ugcl_jax.data.tables.spool import Mapped
+from ugcl_jax.data.tables.table import SAMPLE, Table
 from ugcl_jax.errors import InputError, listing, quoted
 
 EVERY_COLUMN = "*"
@@ -28,12 +31,44 @@ class LabelColumns(NamedTuple):
     label: int | None
     targets: tuple[int, ...] = ()
 
-    def fields(self, table: Table, rows: np.ndarray) -> dict[str, Any]:
-        """What a `Dataset` of these `rows` holds of them, but for its `labels`."""
+
+class Annotations:
+    """A table's labels, targets, splits and tasks, checked once for all the parts that are read."""
+
+    def __init__(self, table: Table, columns: LabelColumns) -> None:
+        label = columns.label
+        self.splits, self._task = table.split(label), table.task_column(label)
+        self._label_column = "" if label is None else table.headers[label]
+        targets = {table.headers[at]: _cells(table, at) for at in columns.targets}
+        self.file = FileLabels(table.labels(label), targets, range(1, len(table) + 1))
+
+    def fields(
+        self, part: Table, rows: np.ndarray, together: np.ndarray | None = None
+    ) -> dict[str, Any]:
+        """What a `Dataset` holds of these `rows` of `part`, which is the table or a part of it.
+
+        Rows with the same name in `together` share the split that any of them gives.
+        """
+        span = slice(part.start, part.start + len(part))
+
+        def taken(cells: Sequence[str]) -> np.ndarray:
+            return np.array(cells[span], object)[rows]
+
+        if self.splits is None:
+            split = None
+        elif together is None:
+            split = taken(self.splits)
+        else:
+            split = part.shared_split(self.splits[span], together)[rows]
         return {
-            "targets": {table.headers[at]: _cells(table, at)[rows] for at in self.targets},
-            "label_column": "" if self.label is None else table.headers[self.label],
-            "headers": tuple(table.headers),
+            "labels": taken(self.file.labels),
+            "rows": part.start + rows + 1,
+            "split": split,
+            "task": None if self._task is None else part.names(self._task)[rows],
+            "targets": {name: taken(cells) for name, cells in self.file.targets.items()},
+            "label_column": self._label_column,
+            "headers": tuple(part.headers),
+            "file_labels": None if part.whole is None else self.file,
         }
 
 
@@ -84,9 +119,11 @@ def _matched(table: Table, pattern: str, roles: Roles) -> list[int]:
 
 
 def _names_rows(table: Table, column: int) -> bool:
-    cells = [cell for cell in table.columns[column] if not is_missing(cell)]
+    columns = list(table.columns)
+    columns[column] = columns[column][:SAMPLE]
+    cells = [cell for cell in columns[column] if not is_missing(cell)]
     are_names = len(set(cells)) == len(cells) > MOST_UNLIKE and not is_numeric(cells)
-    return are_names or is_identifier(table, column)
+    return are_names or is_identifier(replace(table, columns=columns), column)
 
 
 def _distinct(table: Table, columns: list[int]) -> tuple[int, ...]:
@@ -96,6 +133,6 @@ def _distinct(table: Table, columns: list[int]) -> tuple[int, ...]:
     return tuple(dict.fromkeys(columns))
 
 
-def _cells(table: Table, column: int) -> np.ndarray:
-    cells = ["" if cell.casefold() in UNKNOWN else cell for cell in table.columns[column]]
+def _cells(table: Table, column: int) -> Sequence[str]:
+    cells = Mapped(lambda cell: "" if cell.casefold() in UNKNOWN else cell, table.columns[column])
     return replace(table, headers=[table.headers[column]], columns=[cells]).labels(0)

@@ -1,12 +1,14 @@
 """Numbers as people and spreadsheets write them: `1.5`, `1,5`, `1,234.5`, `1 234,5`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from operator import indexOf
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from ugcl_jax.data.tables.spool import PAGE_ROWS, batched
 from ugcl_jax.data.tables.table import Table
 from ugcl_jax.errors import InputError, quoted
 
@@ -15,6 +17,7 @@ MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "-"
 
 _LARGEST = float(np.finfo(np.float32).max)
 _MARKS_SHOWN: WeakKeyDictionary[Table, set[str]] = WeakKeyDictionary()
+_MARKS_OF_WHOLE: WeakKeyDictionary[Table, dict[int, str]] = WeakKeyDictionary()
 _FORMS = {
     mark: re.compile(
         rf"[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group}\s'\u2019]\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)"
@@ -48,7 +51,9 @@ def numbers(table: Table, column: int, largest: float = _LARGEST) -> np.ndarray:
     cells = table.columns[column]
     values = _plain(cells)
     # A plain 1.234 can be a thousand and more only if no cell shows that points are decimal.
-    if values is None or (table.delimiter and _could_be_grouped(cells)):
+    if values is None or (
+        (table.delimiter or table.whole is not None) and _could_be_grouped(cells)
+    ):
         values = _localised(table, column)
     if len(too_large := np.flatnonzero(np.abs(values) > largest)):
         raise _cell_error(table, too_large[0], column, "is too large; correct it or leave it empty")
@@ -78,23 +83,40 @@ def _readings(cell: str) -> dict[str, float]:
 
 
 def _localised(table: Table, column: int) -> np.ndarray:
-    cells = table.columns[column]
-    readings = {cell: _readings(cell) for cell in dict.fromkeys(cells) if not is_missing(cell)}
-    marks = set(_FORMS)
-    for cell, values in readings.items():
-        marks &= set(values)
-        if not marks:
-            problem = (
-                "has another decimal mark than the rows above; write them all alike"
-                if values
-                else "is not a plain number; correct it or leave it empty"
-            )
-            raise _cell_error(table, cells.index(cell), column, problem)
-    mark = min(marks)
-    if len(marks) > 1:
-        unclear = next((cell for cell, v in readings.items() if v["."] != v[","]), None)
-        mark = mark if unclear is None else _settle(table, column, unclear)
+    cells, marks = table.columns[column], set(_FORMS)
+    if (whole := table.whole) is not None:
+        known = _MARKS_OF_WHOLE.setdefault(whole, {})
+        if column not in known:
+            pages = map(_readings_of, batched(whole.columns[column], PAGE_ROWS))
+            known[column] = _decimal_mark(whole, column, pages, marks)
+        marks = {known[column]}
+    readings = _readings_of(cells)
+    mark = _decimal_mark(table, column, [readings], marks)
     return np.array([readings[cell][mark] if cell in readings else np.nan for cell in cells])
+
+
+def _readings_of(cells: Sequence[str]) -> dict[str, dict[str, float]]:
+    return {cell: _readings(cell) for cell in dict.fromkeys(cells) if not is_missing(cell)}
+
+
+def _decimal_mark(
+    table: Table, column: int, pages: Iterable[dict[str, dict[str, float]]], marks: set[str]
+) -> str:
+    """The one of `marks` that fits a column, whose readings come in `pages`."""
+    unclear = None
+    for readings in pages:
+        for cell, values in readings.items():
+            marks = marks & set(values)
+            if not marks:
+                problem = (
+                    "has another decimal mark than the rows above; write them all alike"
+                    if values
+                    else "is not a plain number; correct it or leave it empty"
+                )
+                raise _cell_error(table, indexOf(table.columns[column], cell), column, problem)
+            if unclear is None and len(set(values.values())) > 1:
+                unclear = cell
+    return min(marks) if len(marks) == 1 or unclear is None else _settle(table, column, unclear)
 
 
 def _settle(table: Table, column: int, cell: str) -> str:
@@ -108,7 +130,7 @@ def _settle(table: Table, column: int, cell: str) -> str:
         return min(shown)
     values = " or ".join(f"{value:g}" for value in _readings(cell).values())
     problem = f"could be {values}; write numbers with a decimal point and no thousands separator"
-    raise _cell_error(table, table.columns[column].index(cell), column, problem)
+    raise _cell_error(table, indexOf(table.columns[column], cell), column, problem)
 
 
 def _marks_shown(table: Table) -> set[str]:

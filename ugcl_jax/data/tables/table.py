@@ -1,15 +1,21 @@
 """A user's table: its columns by role, as labels, ids, splits and tasks."""
 
 import re
+from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Self
 
 import numpy as np
 
 from ugcl_jax.data.tables.cells import tidy
 from ugcl_jax.data.tables.headers import SPELLINGS, SPLIT_SPELLINGS, bare, folded, matches, named
+from ugcl_jax.data.tables.spool import PAGE_ROWS, Mapped, batched
 from ugcl_jax.errors import InputError, listing, notify, quoted
-from ugcl_jax.graphs.collection import among
+
+SAMPLE = 100_000
+"""How many rows, or distinct values, show what a column is."""
 
 # 1.000 and 1,000 may be a thousand, and stay as they are.
 _WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]*))[.,](?!000$)0+")
@@ -21,6 +27,24 @@ _DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+(,[0-9]+)?([eE][-+]?[0-9]+)?")
 
 def text_array(values: Iterable[object]) -> np.ndarray:
     return np.array([str(value) for value in values], object)
+
+
+def tally(cells: Iterable[str]) -> Counter[str]:
+    """How often each cell occurs, until there are too many distinct ones to be classes."""
+    counts: Counter[str] = Counter()
+    for batch in batched(cells, PAGE_ROWS):
+        counts.update(batch)
+        if len(counts) > SAMPLE:
+            break
+    return counts
+
+
+def first_few(rows: Iterable[int], most: int, count: int | None = None) -> tuple[list[int], str]:
+    """The first of `rows`, and how a message ends their list. `count` is that of all, if known."""
+    rest = iter(rows)
+    shown = [int(row) for row in islice(rest, most)]
+    more = sum(1 for _ in rest) if count is None else count - len(shown)
+    return shown, f" and {more:,} more" if more else ""
 
 
 def as_cell(value: object) -> str:
@@ -47,6 +71,8 @@ class Table:
         columns: each column's R stripped cells.
         lines: (R,) where each row starts in the file, or None if that means nothing.
         delimiter: what separated the cells; empty in a workbook.
+        whole: the table that this is a `part` of, if any.
+        start: the rows of `whole` before this part.
     """
 
     name: str
@@ -54,9 +80,23 @@ class Table:
     columns: list[Sequence[str]]
     lines: Sequence[int] | None = None
     delimiter: str = ""
+    whole: "Table | None" = None
+    start: int = 0
 
     def __len__(self) -> int:
         return len(self.columns[0])
+
+    def loaded(self) -> Self:
+        """The table in memory, where any cell is quick to reach."""
+        lines = None if self.lines is None else self.lines[:]
+        return replace(self, columns=[cells[:] for cells in self.columns], lines=lines)
+
+    def part(self, start: int, stop: int) -> "Table":
+        """These rows in memory. They keep their numbers, and their columns' decimal marks."""
+        lines = None if self.lines is None else self.lines[start:stop]
+        columns = [cells[start:stop] for cells in self.columns]
+        whole = None if (start, stop) == (0, len(self)) else self
+        return Table(self.name, self.headers, columns, lines, self.delimiter, whole, start)
 
     def without(self, columns: Container[int | None]) -> "Table":
         kept = [at for at in range(len(self.headers)) if at not in columns]
@@ -67,13 +107,17 @@ class Table:
         """An error about data row `row`, counted from 0."""
         return InputError(f"{self.name}, {self.places([row])}: {problem}")
 
-    def places(self, rows: Sequence[int] | np.ndarray, most: int = 10) -> str:
-        """Data rows, counted from 0, as a user finds them: `rows 3, 7 (lines 4, 8)`."""
-        plural = "s" * (len(rows) > 1)
-        place = f"row{plural} {listing((row + 1 for row in rows), most)}"
+    def places(self, rows: Iterable[int], most: int = 10, count: int | None = None) -> str:
+        """Data rows, counted from 0, as a user finds them: `rows 3, 7 (lines 4, 8)`.
+
+        With their `count`, the first `most` of the rows are enough.
+        """
+        shown, more = first_few(rows, most, count)
+        plural = "s" * (len(shown) > 1)
+        place = f"row{plural} {listing((self.start + row + 1 for row in shown), most)}{more}"
         if self.lines is None:
             return place
-        return f"{place} (line{plural} {listing((self.lines[row] for row in rows), most)})"
+        return f"{place} (line{plural} {listing((self.lines[row] for row in shown), most)}{more})"
 
     def find(self, role: str) -> int | None:
         """The column for `role`. Among several, only the usual spelling settles it."""
@@ -116,11 +160,13 @@ class Table:
 
     def names(self, column: int | None) -> np.ndarray:
         """(R,) a column of labels or ids; all empty for None."""
+        return np.array(self.name_cells(column)[:], object)
+
+    def name_cells(self, column: int | None) -> Sequence[str]:
+        """`names`, worked out as they are read."""
         if column is None:
-            return np.full(len(self), "", object)
-        cells = self.columns[column]
-        name_of = {cell: as_name(cell) for cell in set(cells)}
-        return np.array([name_of[cell] for cell in cells], object)
+            return Mapped(lambda _: "", self.columns[0])
+        return Mapped(as_name, self.columns[column])
 
     def filled_names(self, column: int) -> np.ndarray:
         """(R,) a column of ids, none of which may be empty."""
@@ -132,14 +178,15 @@ class Table:
 
     def ids(self, column: int | None) -> np.ndarray:
         """(R,) ids, with the row's number where there is none."""
-        return text_array(name or row for row, name in enumerate(self.names(column), 1))
+        names = enumerate(self.names(column), self.start + 1)
+        return text_array(name or row for row, name in names)
 
-    def labels(self, column: int | None) -> np.ndarray:
-        """(R,) labels, with a warning about those that are probably no class of their own."""
-        labels = self.names(column)
-        distinct = sorted(set(labels) - {""})
+    def labels(self, column: int | None) -> Sequence[str]:
+        """Each row's label, with a warning about those that are probably no class of their own."""
+        labels = self.name_cells(column)
+        distinct = [] if column is None else sorted(tally(labels).keys() - {""})
         if self._has_decimal_commas(distinct):
-            return text_array(label.replace(",", ".") for label in labels)
+            return Mapped(lambda label: label.replace(",", "."), labels)
         alike: dict[str, list[str]] = {}
         for label in distinct:
             alike.setdefault(folded(label).removesuffix("."), []).append(label)
@@ -149,8 +196,9 @@ class Table:
                 f"different classes ({' / '.join(doubtful[:5])}); spell them alike if they are one"
             )
         if errors := [label for label in distinct if label in _SHEET_ERRORS]:
+            rows = (row for row, label in enumerate(labels) if label in errors)
             notify(
-                f"{self.name}, {self.places(np.flatnonzero(among(labels, errors)))}: "
+                f"{self.name}, {self.places(rows)}: "
                 f"{listing(errors)} is a spreadsheet's error, but counts as a label; "
                 "correct it or leave it empty"
             )
@@ -164,34 +212,34 @@ class Table:
             "," in x and not _THOUSANDS.fullmatch(x) for x in labels
         )
 
-    def split(self, label: int | None, together: np.ndarray | None = None) -> np.ndarray | None:
-        """(R,) train, valid, test or empty, if a column other than the label's fixes a split.
-
-        Rows with the same name in `together` share the split that any of them gives.
-        """
+    def split(self, label: int | None) -> Sequence[str] | None:
+        """Each row's train, valid, test or nothing, if a column other than the label's says."""
         column = self.find("split")
         if column is None or column == label:
             return None
         part_of = {word: part for part, words in SPLIT_SPELLINGS.items() for word in words}
-        parts = [part_of.get(folded(cell)) if cell else "" for cell in self.columns[column]]
-        if not any(parts) and bare(self.headers[column]) != "split":
+        cells = self.columns[column]
+        parts = Mapped(lambda cell: part_of.get(folded(cell), "?") if cell else "", cells)
+        found = set(parts) - {""}
+        if found <= {"?"} and bare(self.headers[column]) != "split":
             return None  # A column called "set" may well mean something else.
-        if None in parts:
-            row = parts.index(None)
-            cell = quoted(self.columns[column][row])
-            raise self.error(row, f"the split is {cell}; write train, valid or test")
-        if together is not None:
-            shared: dict[str, str] = {}
-            for row, (group, part) in enumerate(zip(together, parts, strict=True)):
-                if part and shared.setdefault(group, part) != part:
-                    problem = f"{quoted(group)} is in both {shared[group]} and {part}"
-                    raise self.error(row, f"{problem}; give all of its rows one split")
-            parts = [shared.get(group, "") for group in together]
-        return text_array(parts) if any(parts) else None
+        if "?" in found:
+            row = next(row for row, part in enumerate(parts) if part == "?")
+            raise self.error(row, f"the split is {quoted(cells[row])}; write train, valid or test")
+        return parts if found else None
 
-    def task(self, label: int | None) -> np.ndarray | None:
-        """(R,) each row's task, if a column other than the label's deals rows to tasks."""
+    def shared_split(self, parts: Sequence[str], together: np.ndarray) -> np.ndarray:
+        """(R,) for each row, the one of `parts` that the rows of its name in `together` give."""
+        shared: dict[str, str] = {}
+        for row, (group, part) in enumerate(zip(together, parts, strict=True)):
+            if part and shared.setdefault(group, part) != part:
+                problem = f"{quoted(group)} is in both {shared[group]} and {part}"
+                raise self.error(row, f"{problem}; give all of its rows one split")
+        return text_array(shared.get(group, "") for group in together)
+
+    def task_column(self, label: int | None) -> int | None:
+        """The column, other than the label's, that deals rows to tasks."""
         column = self.find("task")
-        if column is None or column == label or not any(self.columns[column]):
-            return None
-        return self.names(column)
+        return (
+            None if column is None or column == label or not any(self.columns[column]) else column
+        )
