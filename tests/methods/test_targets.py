@@ -153,9 +153,8 @@ def test_a_target_that_loses_kept_items_to_another_is_solved_again():
 def test_a_targets_scatter_is_exact_if_it_has_all_items_or_keeps_its_own(has_all):
     x, groups = RNG.normal(100, 1, (60, 4)), np.arange(60) % 3
     own = slice(None) if has_all else slice(45)
-    shared = sharing.pooled_sums(sharing.pooled_sums({}, x[:20]), x[20:])
-    sums = sharing.class_sums({}, x[:2], groups[:2], 2)
-    sums = sharing.class_sums(sums, x[own][2:], groups[own][2:], 3)
+    shared = sharing.pooled_sums(x)
+    sums = sharing.class_sums(x[own], groups[own], 3)
     held = slice(5) if has_all else own
     found = sharing.target_moments(sums, shared, Probes(x[held], groups[held], np.ones(60)[held]))
     expected = ugcl.moments_of(x[own], groups[own], 3)

@@ -9,7 +9,7 @@ from scipy.special import softmax
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.labels import natural_order, positive_class
 from ugcl_jax.errors import InputError, listing, notify
-from ugcl_jax.estimator import lessons
+from ugcl_jax.estimator import history
 from ugcl_jax.estimator.predictions import Predictions
 from ugcl_jax.methods.checks import half_width, observed_logits
 from ugcl_jax.methods.closed_form.calibration import LEAST_PROBES
@@ -109,15 +109,15 @@ def _check_interval(numeric: list[Reader], share: float) -> None:
         notify(f"{problem}; that of {listing(lacking)} is left empty")
 
 
-def describe_target(reader: Reader, history: Iterable[dict[str, Any]]) -> dict[str, Any]:
+def describe_target(reader: Reader, lessons: Iterable[dict[str, Any]]) -> dict[str, Any]:
     """What the records of a model's lessons say of a named target, in JSON values."""
-    records = lessons.records_of(history, reader.name)
+    records = history.records_of(lessons, reader.name)
     return {
         "numeric": reader.outputs.target.is_numeric,
-        "items": sum(record["learnt"] for record in records),
-        "classes": lessons.class_totals(records),
+        "items": history.label_total(records),
+        "classes": history.class_totals(records),
         "positive": reader.positive,
         "undecided": reader.is_undecided,
-        "views": lessons.latest(records, "views"),
-        "estimate": lessons.latest(records, "estimate"),
+        "views": history.latest(records, "views"),
+        "estimate": history.latest(records, "estimate"),
     }

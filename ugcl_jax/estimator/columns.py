@@ -8,6 +8,7 @@ from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.options import Earlier
 from ugcl_jax.data.tables.headers import folded, matches, named
 from ugcl_jax.errors import InputError, listing, notify, quoted
+from ugcl_jax.estimator.history import label_total, records_of
 
 RESERVED = "id", "error", "novelty", "nearest"
 """The columns of a prediction that stand beside those of its targets."""
@@ -17,7 +18,8 @@ def remembered(lessons: Sequence[dict[str, Any]]) -> Earlier:
     """The columns of these records of lessons."""
     labels = (lesson.get("label") for lesson in reversed(lessons))
     targets = (name for lesson in lessons for name in lesson.get("targets", ()))
-    return Earlier(tuple(dict.fromkeys(filter(None, labels))), tuple(dict.fromkeys(targets)))
+    left = (name for name in dict.fromkeys(targets) if label_total(records_of(lessons, name)))
+    return Earlier(tuple(dict.fromkeys(filter(None, labels))), tuple(left))
 
 
 def under_known_names(dataset: Dataset, earlier: Earlier) -> Dataset:
@@ -32,6 +34,10 @@ def under_known_names(dataset: Dataset, earlier: Earlier) -> Dataset:
 
 def check_kind(dataset: Dataset, earlier: Earlier, has_targets: bool) -> None:
     """Refuse named targets for a model of a plain label, and the reverse."""
+    if has_targets and not dataset.targets and not earlier.targets:
+        raise InputError(
+            f"the model is for named targets; name those of {dataset.name} with --target"
+        )
     if has_targets and not dataset.targets:
         raise InputError(
             f"the model has the targets {listing(earlier.targets)}, and none is read from "

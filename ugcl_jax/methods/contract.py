@@ -1,5 +1,6 @@
 """What every method is: a few functions over an explicit state."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from enum import IntEnum
@@ -71,6 +72,79 @@ class Learner(NamedTuple):
     @property
     def uses_task_identity(self) -> bool:
         return self.for_task is not None
+
+
+LESSON = "lesson"
+"""The key in a state's `extras` of what has been added or removed, but not yet solved for."""
+
+
+class Removal(NamedTuple):
+    """K rows of labels to take out of a state.
+
+    Attributes:
+        labels: (K,) as they were taught.
+        hashes: (K,) of each row's item, as `added` gave them.
+        pooled: (K,) how often it is to leave the statistics that all targets share.
+        is_gone: (K,) true where the item has no label left.
+        items: the K items; None if the state `holds` their vectors.
+    """
+
+    labels: np.ndarray
+    hashes: np.ndarray
+    pooled: np.ndarray
+    is_gone: np.ndarray
+    items: Items | None = None
+
+
+class Additive(ABC):
+    """A method whose statistics add up, so that items can come in chunks, leave, and be merged.
+
+    A state that `added`, `removed` or `merged` gives cannot answer until it is `solved`.
+    """
+
+    def learn(self, state: State, task: Items) -> tuple[State, Info]:
+        return self.solved(self.added(state, task, np.ones(len(task), int))[0], task)
+
+    @abstractmethod
+    def added(self, state: State, task: Items, pooled: np.ndarray) -> tuple[State, np.ndarray]:
+        """The state with a task, and its (K,) `hashes`.
+
+        (K,) `pooled` is 0 for an item that is already in the statistics that all targets share.
+        """
+
+    @abstractmethod
+    def hashes(self, state: State, items: Items) -> np.ndarray:
+        """(K,) of all that the items' vectors depend on."""
+
+    @abstractmethod
+    def holds(self, state: State, hashes: np.ndarray) -> np.ndarray:
+        """(K,) true for the items that can be removed without being given again."""
+
+    @abstractmethod
+    def removed(self, state: State, removal: Removal) -> State:
+        """The state without some labels, and without any class or target that has none left."""
+
+    @abstractmethod
+    def merged(self, state: State, other: State) -> State:
+        """The state of the items of both, by the names of classes and targets.
+
+        Raises:
+            InputError: they encode items differently, or a target is of another kind.
+        """
+
+    @abstractmethod
+    def emptied(self, state: State) -> State:
+        """A state with the same encoder, and no item."""
+
+    @abstractmethod
+    def solved(self, state: State, task: Items | None) -> tuple[State, Info]:
+        """The state that answers. A method for one graph needs the `task`'s, to choose by."""
+
+
+def additive_of(learner: Learner) -> Additive | None:
+    """The method behind a learner, unless it does not add up or its `learn` has been replaced."""
+    owner = getattr(learner.learn, "__self__", None)
+    return owner if isinstance(owner, Additive) else None
 
 
 def check_scenario(scenario: str, task: Items) -> None:

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from ugcl_jax.errors import InputError
-from ugcl_jax.methods.closed_form.learner import one_label_learner
+from ugcl_jax.methods.closed_form.learner import OneLabelLearner
 from ugcl_jax.methods.closed_form.solving import ExactReadout
 from ugcl_jax.methods.contract import Learner
 from ugcl_jax.methods.frozen import Frozen
@@ -39,4 +39,4 @@ def exact_learner(settings: Settings, encoder: Any, readout: ExactReadout) -> Le
     frozen = Frozen(settings, encoder)
     if settings.multi_target:
         return ItemLearner(settings, EncoderView(frozen, readout)).learner()
-    return one_label_learner(settings, frozen, readout)
+    return OneLabelLearner(settings, frozen, readout).learner()

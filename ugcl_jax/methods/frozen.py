@@ -1,5 +1,6 @@
 """An encoder that its first task fixes."""
 
+import hashlib
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from ugcl_jax.errors import InputError, TrainingError, notify
 from ugcl_jax.graphs.collection import Items
 from ugcl_jax.graphs.devices import mesh_of
+from ugcl_jax.graphs.hashing import row_hashes
 from ugcl_jax.graphs.padded import GraphsTuple
 from ugcl_jax.graphs.units import UNITS
 from ugcl_jax.methods.contract import Purpose, State, check_scenario, key_for
@@ -78,6 +80,16 @@ def frozen_encoder(settings: Settings, encoder: Any) -> FrozenEncoder:
         f"{described(encoder)}; wrap a flax module with from_flax(module, hops=K), and functions "
         "with Encoder(init, apply)"
     )
+
+
+def context_hash(items: Items) -> np.uint64:
+    """Of what an encoder's vectors depend on beyond the items' own hashes: all of one graph."""
+    if not UNITS[items.scenario].is_one_graph:
+        return np.uint64(0)
+    links, digest = items.graphs.adjacency, hashlib.blake2b(digest_size=8)
+    for part in (links.indptr, links.indices, links.data, row_hashes(items.graphs.features)):
+        digest.update(np.ascontiguousarray(part).data)
+    return np.frombuffer(digest.digest(), "<u8")[0]
 
 
 def unsettled(embedded: Embedded) -> int:

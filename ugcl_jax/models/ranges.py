@@ -73,6 +73,30 @@ def widened(ranges: Params | None, rows: Features) -> Params:
     return as_float32(low=low, high=high, centre=centre, scale=scale, rows=count, strays=strays)
 
 
+def united(first: Params, second: Params) -> Params:
+    """The ranges of the rows of both. Their scales hold only where none is `scaled_apart`."""
+    return first | as_float32(
+        low=np.minimum(first["low"], second["low"]),
+        high=np.maximum(first["high"], second["high"]),
+        scale=np.where(first["low"] == first["high"], second["scale"], first["scale"]),
+        rows=first["rows"] + second["rows"],
+        strays=np.where(np.isnan(first["strays"]), second["strays"], first["strays"]),
+    )
+
+
+def scaled_apart(first: Params, second: Params) -> np.ndarray:
+    """(F,) true for the columns whose usual values the two ranges standardise differently."""
+    both_vary = (first["low"] < first["high"]) & (second["low"] < second["high"])
+    return (first["centre"] != second["centre"]) | (both_vary & (first["scale"] != second["scale"]))
+
+
+def without_strays(ranges: Params, rows: Features) -> Params:
+    """`ranges` without the outlying values that are cells of (K, F) `rows`."""
+    rows = _dense(rows).astype(np.float32)
+    is_cell = [(rows == strays).any(axis=0) for strays in ranges["strays"]]
+    return ranges | as_float32(strays=np.where(is_cell, np.nan, ranges["strays"]))
+
+
 def measured_columns(rows: Features) -> np.ndarray:
     """(F,) true for the columns of dense rows that hold anything but -1, 0 and 1."""
     if not isinstance(rows, np.ndarray):
@@ -97,6 +121,12 @@ def clipped(ranges: Params | None, features: Any) -> Any:
     return array_module(features, ranges).clip(
         features, ranges["low"] - margin, ranges["high"] + margin
     )
+
+
+def is_clipped(ranges: Params, rows: Features) -> np.ndarray:
+    """(K,) true for the rows that wider ranges could encode differently."""
+    rows = _dense(rows)
+    return (clipped(ranges, rows) != rows).any(axis=1)
 
 
 def standardised(ranges: Params | None, features: Any) -> Any:

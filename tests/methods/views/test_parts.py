@@ -48,7 +48,7 @@ def test_naive_bayes_leaves_each_item_out_exactly():
     rows = RNG.poisson(1, (9, 7)).astype(np.float32)
 
     def solved(chosen):
-        sums = readout.updated({}, rows[chosen], codes[chosen], CLASSES, 3)
+        sums = readout.sums(rows[chosen], codes[chosen], CLASSES, 3)
         usable = np.ones(chosen.sum(), bool)
         evidence = Evidence(CLASSES, sums, {}, rows[chosen], examples(codes[chosen]), usable, 3)
         return readout.solutions(evidence).final(0.5)

@@ -53,6 +53,8 @@ def sample_of(parts: list[Sample], classes: int, size: int) -> Sample:
     )
     order = np.lexsort((hashes, labels))
     labels, copies, hashes = labels[order], copies[order], hashes[order]
+    if not len(order):
+        return parts[0]
     is_first = np.r_[True, (labels[1:] != labels[:-1]) | (hashes[1:] != hashes[:-1])]
     groups = np.cumsum(is_first)
     ranks = groups - groups[np.searchsorted(labels, labels)]

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from ugcl_jax.graphs.hashing import mix, text_hashes
+from ugcl_jax.methods.ranks import ranks_within
 
 Encodings: TypeAlias = dict[str, Any]
 """By name, (K, D) vectors of the same K items."""
@@ -33,6 +34,13 @@ class Examples(NamedTuple):
     def take(self, chosen: Any) -> "Examples":
         return Examples._make(column[chosen] for column in self)
 
+    @classmethod
+    def of(cls, tally: dict[str, Any]) -> "Examples":
+        """Those that a target's tally holds, which may be none."""
+        kinds = np.uint64, np.int32, np.float64 if "range" in tally else np.int32, np.float64
+        none = cls._make(np.zeros(0, kind) for kind in kinds)
+        return cls(**tally["examples"]) if "examples" in tally else none
+
 
 class Pool(NamedTuple):
     """M items, each held once for all the targets that it has.
@@ -52,6 +60,16 @@ class Pool(NamedTuple):
         """Where each of `hashes` stands, or -1."""
         return positions(self.hashes, hashes)
 
+    def emptied(self) -> "Pool":
+        """With no item, but encodings of the same widths."""
+        none = np.zeros(0, int)
+        encodings = {name: vectors[none] for name, vectors in self.encodings.items()}
+        return Pool(self.hashes[none], self.ids[none], self.weights[none], encodings)
+
+    def unnamed(self, hashes: np.ndarray) -> "Pool":
+        """Without the ids of items that have left. One that encodes alike may keep the row."""
+        return self._replace(ids=np.where(np.isin(self.hashes, hashes), "", self.ids))
+
 
 def positions(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
     """The place of each of `values` in a sorted array, or -1."""
@@ -61,19 +79,19 @@ def positions(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
     return np.where(ordered[places] == values, places, -1)
 
 
-def distinct(earlier: Examples | None, later: Examples, classes: tuple[str, ...]) -> Examples:
+def distinct(earlier: Examples, later: Examples, classes: tuple[str, ...]) -> Examples:
     """The examples of both, each once, in an order that their content decides.
 
-    The order of items is the same for every target, so that targets keep the same items.
+    The order of items is the same for every target, so that targets keep the same items. Negative
+    copies cancel earlier ones.
     """
-    joined = later
-    if earlier is not None:
-        joined = Examples._make(map(np.concatenate, zip(earlier, later, strict=True)))
+    joined = Examples._make(map(np.concatenate, zip(earlier, later, strict=True)))
     # Class numbers depend on the order of lessons, and names do not.
     labels = text_hashes(classes)[joined.groups] if classes else joined.codes.view(np.uint64)
     pairs = np.c_[mix(joined.hashes), labels]
     _, first, which = np.unique(pairs, axis=0, return_index=True, return_inverse=True)
-    return joined.take(first)._replace(copies=np.bincount(which.ravel(), joined.copies))
+    copies = np.bincount(which.ravel(), joined.copies)
+    return joined.take(first)._replace(copies=copies).take(copies > 0)
 
 
 def evenly(groups: np.ndarray, size: int) -> np.ndarray:
@@ -81,7 +99,7 @@ def evenly(groups: np.ndarray, size: int) -> np.ndarray:
 
     Room that a small class leaves goes to the others.
     """
-    ranks = _ranks(groups)
+    ranks = ranks_within(groups)
     return np.flatnonzero(ranks < _quota(ranks, size))
 
 
@@ -104,7 +122,7 @@ def refilled(
     for examples, counts in targets:
         rows = positions(hashes, examples.hashes)
         held.append((examples.take(rows >= 0), rows[rows >= 0], counts))
-        np.minimum.at(ranks, rows[rows >= 0], _ranks(held[-1][0].groups))
+        np.minimum.at(ranks, rows[rows >= 0], ranks_within(held[-1][0].groups))
     quota = min(_quota(ranks, size), size if most is None else most)
     is_kept = ranks < quota
     for examples, rows, counts in held:
@@ -112,23 +130,17 @@ def refilled(
         np.minimum.at(weights, rows, examples.copies * (counts / kept.clip(min=1))[examples.groups])
     places, ids = first[is_kept], np.concatenate([pool.ids for pool in pools])
     encodings = {
-        name: _gathered([pool.encodings[name] for pool in pools], places)
+        name: gathered([pool.encodings[name] for pool in pools], places)
         for name in pools[-1].encodings
     }
     return Pool(hashes[is_kept], ids[places], weights[is_kept], encodings), quota
-
-
-def _ranks(groups: np.ndarray) -> np.ndarray:
-    order, ranks = np.argsort(groups, kind="stable"), np.empty(len(groups), int)
-    ranks[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
-    return ranks
 
 
 def _quota(ranks: np.ndarray, size: int) -> int:
     return size if len(ranks) <= size else int(np.partition(ranks, size)[size])
 
 
-def _gathered(tables: list[Any], places: np.ndarray) -> Any:
+def gathered(tables: list[Any], places: np.ndarray) -> Any:
     """The rows at `places`, which count through one table after the other."""
     ends = np.cumsum([table.shape[0] for table in tables])
     owners = np.searchsorted(ends, places, side="right")

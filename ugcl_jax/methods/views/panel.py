@@ -45,20 +45,22 @@ class Choices:
     """The values that one lesson chooses, such as shrinkages and weights.
 
     A lesson may be able to leave out only a `share` of all that was taught, since nothing is kept
-    of the rest. Its choices then move the earlier ones by that share.
+    of the rest. Its choices then move the earlier ones by that share. Otherwise they owe those
+    nothing.
 
     Attributes:
         made: each value chosen so far, by name, for the next lesson.
     """
 
     def __init__(self, earlier: Mapping[str, np.ndarray], share: float, can_choose: bool) -> None:
-        self.made, self._share, self._can_choose = dict(earlier), share, can_choose
+        self.made = dict(earlier) if share < 1 else {}
+        self.share, self._can_choose = share, can_choose
 
     def settle(self, name: str, choose: Callable[[], Any], default: Any) -> np.ndarray:
         """The value called `name`."""
         if self._can_choose:
             chosen = np.asarray(choose(), np.float64)
-            self.made[name] = self._share * chosen + (1 - self._share) * self.made.get(name, chosen)
+            self.made[name] = self.share * chosen + (1 - self.share) * self.made.get(name, chosen)
         return np.asarray(self.made.get(name, default))
 
 
@@ -137,7 +139,7 @@ class Panel:
         """Every view, with its shrinkage and temperature chosen on some taught `examples`.
 
         Args:
-            extras: as `tallied` leaves them.
+            extras: as `Tallier` leaves them.
             name: the target's.
             encodings: of the examples.
             examples: those to leave out.
@@ -182,7 +184,7 @@ class Panel:
         held_out = HeldOut(outputs, solved.probes.codes, solved.counts)
         check, estimate = checked(self.outputs, held_out, is_named=name != PLAIN)
         # A small lesson that keeps nothing leaves a number's earlier errors standing.
-        if check or not self.target.is_numeric:
+        if check or not self.target.is_numeric or solved.choices.share == 1:
             extras["checks"][name] = check
         extras["targets"][name]["choices"] = solved.choices.made
         return solved.info | {"views": _influences(weights, opinions)} | estimate

@@ -10,9 +10,15 @@ from scipy import sparse
 
 from ugcl_jax.methods.closed_form.calibration import ShrinkageRange
 from ugcl_jax.methods.closed_form.solving import read_out
+from ugcl_jax.methods.closed_form.sums import Statistics, joined_moments, without_residue
 from ugcl_jax.methods.targets import Target
 from ugcl_jax.methods.views.keeping import Examples, evenly
-from ugcl_jax.methods.views.sharing import Statistics, class_sums, pooled_sums, target_moments
+from ugcl_jax.methods.views.sharing import (
+    class_sums,
+    joined_class_sums,
+    pooled_sums,
+    target_moments,
+)
 from ugcl_jax.models.params import Params, as_float32
 from ugcl_jax.models.ranges import with_cells
 from ugcl_jax.models.readouts import kernels, leave_one_out
@@ -78,15 +84,21 @@ class Readout(ABC):
     def suits(self, target: Target, keeps_items: bool) -> bool:
         return True
 
-    def updated(
-        self, statistics: Statistics, vectors: Any, codes: np.ndarray, target: Target, count: int
-    ) -> Statistics:
-        """One target's `statistics`, which are empty at first, with (K, D) more `vectors`."""
-        return statistics
+    def sums(self, vectors: Any, codes: np.ndarray, target: Target, count: int) -> Statistics:
+        """One target's statistics of (K, D) `vectors`."""
+        return {}
 
-    def shared(self, statistics: Statistics, vectors: Any) -> Statistics:
-        """Like `updated`, for what owes nothing to labels, and is kept once for all targets."""
-        return statistics
+    def joined(self, first: Statistics, second: Statistics, sign: int) -> Statistics:
+        """The `sums` of both, or with a `sign` of -1, of the first without the second."""
+        return {}
+
+    def shared(self, vectors: Any) -> Statistics:
+        """Like `sums`, for what owes nothing to labels, and is kept once for all targets."""
+        return {}
+
+    def joined_shared(self, first: Statistics, second: Statistics, sign: int) -> Statistics:
+        """`joined`, for what is `shared`."""
+        return {}
 
     def placed(self, weights: Params, rows: np.ndarray, size: int) -> Params:
         """`weights`, once the kept items have moved to `rows` among `size`; -1 is nowhere."""
@@ -115,13 +127,17 @@ class Linear(Readout):
     is_ridge: bool = False
     standardise: bool = False
 
-    def updated(
-        self, statistics: Statistics, vectors: Any, codes: np.ndarray, target: Target, count: int
-    ) -> Statistics:
-        return class_sums(statistics, *target.moment_rows(vectors, codes), count)
+    def sums(self, vectors: Any, codes: np.ndarray, target: Target, count: int) -> Statistics:
+        return class_sums(*target.moment_rows(vectors, codes), count)
 
-    def shared(self, statistics: Statistics, vectors: Any) -> Statistics:
-        return pooled_sums(statistics, vectors)
+    def joined(self, first: Statistics, second: Statistics, sign: int) -> Statistics:
+        return joined_class_sums(first, second, sign)
+
+    def shared(self, vectors: Any) -> Statistics:
+        return pooled_sums(vectors)
+
+    def joined_shared(self, first: Statistics, second: Statistics, sign: int) -> Statistics:
+        return joined_moments(first, second, sign)
 
     def solutions(self, evidence: Evidence) -> Solutions:
         examples, tried = evidence.examples, evidence.examples.take(evidence.usable)
@@ -174,15 +190,13 @@ class NaiveBayes(Readout):
     def suits(self, target: Target, keeps_items: bool) -> bool:
         return not target.is_numeric
 
-    def updated(
-        self, statistics: Statistics, vectors: Any, codes: np.ndarray, target: Target, count: int
-    ) -> Statistics:
+    def sums(self, vectors: Any, codes: np.ndarray, target: Target, count: int) -> Statistics:
         members = sparse.csr_array(np.arange(count)[:, None] == codes, dtype=np.float64)
         sums = members @ _positive(vectors)
-        sums = sums.toarray() if sparse.issparse(sums) else sums
-        if statistics:
-            sums[: len(statistics["sums"])] += statistics["sums"]
-        return {"sums": sums}
+        return {"sums": sums.toarray() if sparse.issparse(sums) else sums}
+
+    def joined(self, first: Statistics, second: Statistics, sign: int) -> Statistics:
+        return {"sums": without_residue(first["sums"] + sign * second["sums"], first["sums"])}
 
     def solutions(self, evidence: Evidence) -> Solutions:
         sums, tried = evidence.statistics["sums"], evidence.examples.take(evidence.usable)

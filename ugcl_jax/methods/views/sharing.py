@@ -6,38 +6,38 @@ and its kept items. That is exact if it has all the items, or if all of its own 
 its other items are taken to scatter as all the items do.
 """
 
-from typing import TypeAlias
-
 import numpy as np
 
+from ugcl_jax.methods.closed_form.sums import Statistics, restored, stored, without_residue
 from ugcl_jax.models.readouts.leave_one_out import Probes
-from ugcl_jax.models.readouts.moments import Moments, merge_moments, moments_of
-
-Statistics: TypeAlias = dict[str, np.ndarray]
+from ugcl_jax.models.readouts.moments import Moments, moments_of
 
 
-def pooled_sums(earlier: Statistics, vectors: np.ndarray) -> Statistics:
-    """The count, mean and scatter of all vectors, with (K, D) more."""
-    moments = moments_of(vectors, np.zeros(len(vectors), int), 1)
-    if earlier:
-        moments = merge_moments(_moments(**earlier), moments)
-    return {"counts": moments.counts, "means": moments.means, "scatter": moments.scatter}
+def pooled_sums(vectors: np.ndarray) -> Statistics:
+    """The count, mean and scatter of (K, D) vectors."""
+    return stored(moments_of(vectors, np.zeros(len(vectors), int), 1))
 
 
-def class_sums(earlier: Statistics, rows: np.ndarray, groups: np.ndarray, count: int) -> Statistics:
-    """(C,) `counts`, (C, D) `means` and the `last` column of the scatter, with more `rows`."""
+def class_sums(rows: np.ndarray, groups: np.ndarray, count: int) -> Statistics:
+    """(C,) `counts`, (C, D) `means` and the `last` column of the scatter of (K, D) `rows`."""
     members = (np.arange(count)[:, None] == groups).astype(np.float64)
     counts = members.sum(axis=1)
     means = members @ rows / np.maximum(counts, 1)[:, None]
     centred = rows - means[groups]
-    last = centred[:, -1] @ centred
-    if earlier:
-        grown = (0, count - len(earlier["counts"]))
-        before, old = np.pad(earlier["counts"], grown), np.pad(earlier["means"], (grown, (0, 0)))
-        gaps, shares = means - old, counts / np.maximum(before + counts, 1)
-        last += earlier["last"] + (before * shares * gaps[:, -1]) @ gaps
-        counts, means = before + counts, old + shares[:, None] * gaps
-    return {"counts": counts, "means": means, "last": last}
+    return {"counts": counts, "means": means, "last": centred[:, -1] @ centred}
+
+
+def joined_class_sums(first: Statistics, second: Statistics, sign: int) -> Statistics:
+    """The `class_sums` of both, or with a `sign` of -1, of the first without the second."""
+    counts, gaps = first["counts"] + sign * second["counts"], second["means"] - first["means"]
+    shares = second["counts"] * (counts > 0) / np.maximum(counts, 1)
+    means = (first["means"] + sign * shares[:, None] * gaps) * (counts > 0)[:, None]
+    last = first["last"] + sign * (second["last"] + (first["counts"] * shares * gaps[:, -1]) @ gaps)
+    return {
+        "counts": counts,
+        "means": without_residue(means, first["means"]),
+        "last": without_residue(last, first["last"]),
+    }
 
 
 def target_moments(own: Statistics, shared: Statistics, kept: Probes) -> Moments:
@@ -56,9 +56,4 @@ def target_moments(own: Statistics, shared: Statistics, kept: Probes) -> Moments
     if len(own["last"]) > width:
         scatter = np.pad(scatter, (0, 1))
         scatter[-1] = scatter[:, -1] = own["last"]
-    return _moments(counts, own["means"], scatter)
-
-
-def _moments(counts: np.ndarray, means: np.ndarray, scatter: np.ndarray) -> Moments:
-    """In float64 the origin may as well be zero."""
-    return Moments(counts, means, scatter, np.zeros(len(scatter)))
+    return restored(own | {"scatter": scatter})

@@ -1,6 +1,5 @@
 """The default learner where each item brings its own graph, so that its encodings never change."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,22 +9,35 @@ import numpy as np
 from ugcl_jax.graphs.collection import DESCRIPTORS, Items, take_rows
 from ugcl_jax.graphs.devices import mesh_of
 from ugcl_jax.graphs.padded import GraphsTuple
-from ugcl_jax.methods.contract import Info, Learner, State, check_scenario
+from ugcl_jax.methods.contract import (
+    LESSON,
+    Additive,
+    Info,
+    Learner,
+    Removal,
+    State,
+    check_scenario,
+)
+from ugcl_jax.methods.encoder_params import common_encoder, encoder_params
 from ugcl_jax.methods.labelling import TargetOutputs, labelling_of
 from ugcl_jax.methods.settings import Settings
+from ugcl_jax.methods.views.clipping import Clipped
 from ugcl_jax.methods.views.items.recall import recalled, remembered
 from ugcl_jax.methods.views.items.views import ItemViews
-from ugcl_jax.methods.views.keeping import Encodings, Examples, Pool, distinct, refilled
+from ugcl_jax.methods.views.keeping import Encodings, Examples, Pool, refilled
 from ugcl_jax.methods.views.novelty import Likeness
 from ugcl_jax.methods.views.panel import Panel, in_columns, mixed, opinions_of, target_in
-from ugcl_jax.methods.views.tally import CHUNK, PROBES, Share, tallied
+from ugcl_jax.methods.views.tally import CHUNK, PROBES, Rows, Tallier, copied
 from ugcl_jax.models.params import Params, as_float32
 
+BEFORE = "before"
+"""In the `extras` of an unsolved state, the hashes that the model's rows of kept items go by."""
 
-class ItemLearner:
+
+class ItemLearner(Additive):
     """Every item enters the views' statistics. Up to `keep` also serve the kernels and the mix.
 
-    A lesson solves only the targets that it teaches, and any that has lost kept items to it. Of
+    A lesson solves only the targets that it changes, and any that has lost kept items to it. Of
     such a target it leaves the views that go by sums, which other targets' items could only blur.
     """
 
@@ -39,43 +51,92 @@ class ItemLearner:
     def learner(self) -> Learner:
         return Learner(State, self.learn, self.predict, self.score, novelty=self.novelty)
 
-    def learn(self, state: State, task: Items) -> tuple[State, Info]:
+    def added(self, state: State, task: Items, pooled: np.ndarray) -> tuple[State, np.ndarray]:
         check_scenario(self._settings.scenario, task)
         task, earlier = task.compact(), _pool_of(state)
-        model = self._parts.model(state, task)
-        views, (encodings, hashes) = self._parts.views(model), self._embed(model, task)
-        state, shares = tallied(state, task, self._labelling, views, lambda at: _cut(encodings, at))
-        extras, outputs = state.extras, self._labelling.outputs(state.classes)
-        fresh = Pool(hashes, task.item_ids(), np.ones(len(task)), encodings)
-        pool, examples = self._refilled(extras, earlier, fresh, shares)
-        keeps_items, targets, infos = extras["quota"] > 0, {}, {}
+        state = replace(_opened(state), model=self._parts.model(state, task))
+        encodings, hashes = self._as_taught(state, task)
+        rows = Rows(task.labels, hashes, pooled, lambda chunk: _cut(encodings, chunk))
+        state, is_clipped = (
+            self._tallier(state).added(state, rows),
+            self._parts.is_clipped(state.model, task),
+        )
+        extras = state.extras
+        extras["clipped"] = Clipped.of(extras).added(state.model, hashes, pooled, is_clipped)
+        self._refill(extras, earlier, Pool(hashes, task.item_ids(), np.ones(len(task)), encodings))
+        return state, hashes + self._parts.context(task)
+
+    def hashes(self, state: State, items: Items) -> np.ndarray:
+        return self._embed(state.model, items.compact())[1] + self._parts.context(items)
+
+    def holds(self, state: State, hashes: np.ndarray) -> np.ndarray:
+        pool = _pool_of(state)
+        return np.zeros(len(hashes), bool) if pool is None else pool.rows(hashes) >= 0
+
+    def removed(self, state: State, removal: Removal) -> State:
+        pool, state, hashes = _pool_of(state), _opened(state), removal.hashes
+        if removal.items is None:
+            assert pool is not None
+            encodings = _cut(pool.encodings, pool.rows(hashes))
+        else:
+            items = removal.items.compact()
+            encodings, hashes = self._as_taught(state, items)
+            state = replace(state, model=self._parts.without_cells(state.model, items))
+        rows = Rows(removal.labels, hashes, removal.pooled, lambda chunk: _cut(encodings, chunk))
+        state = self._tallier(state).removed(state, rows)
+        if not state.extras["targets"]:
+            return self.emptied(state)
+        state.extras["clipped"] = Clipped.of(state.extras).removed(hashes, removal.pooled)
+        self._refill(state.extras, pool and pool.unnamed(hashes[removal.is_gone]))
+        return state
+
+    def merged(self, state: State, other: State) -> State:
+        model, pools = common_encoder(state.model, other.model), map(_pool_of, (state, other))
+        quotas = [each.extras["quota"] for each in (state, other) if "quota" in each.extras]
+        if not quotas:
+            return state
+        state = self._tallier(state).merged(replace(_opened(state), model=model), other)
+        clipped = Clipped.of(state.extras, other.extras).groups
+        state.extras.update(quota=min(quotas), clipped=clipped)
+        self._refill(state.extras, *pools)
+        return state
+
+    def emptied(self, state: State) -> State:
+        return State(state.seed, model=encoder_params(state.model))
+
+    def solved(self, state: State, task: Items | None) -> tuple[State, Info]:
+        if LESSON not in state.extras:
+            return state, {}
+        extras, model, pool = copied(state.extras), state.model, _pool_of(state)
+        assert pool is not None
+        gained, before, keeps_items = extras.pop(LESSON), extras.pop(BEFORE), extras["quota"] > 0
+        outputs, targets, infos = self._labelling.outputs(state.classes), {}, {}
         for name, tally in extras["targets"].items():
-            before, own = tally.pop("examples", None), examples[name]
-            if keeps_items:
-                tally["examples"] = own._asdict()
-            is_whole = not before or (keeps_items and np.array_equal(before["hashes"], own.hashes))
-            if name in shares or not is_whole:
-                lesson = len(shares[name].rows) if name in shares else 0
-                share = 1.0 if keeps_items else lesson / tally["counts"].sum()
-                standing = {} if lesson else _standing(model["targets"][name], tally, before, own)
-                held = pool, own, standing
-                targets[name], infos[name] = self._solved(
-                    extras, model, name, outputs[name], held, share
+            own, earlier = Examples.of(tally), before["examples"].get(name, np.zeros(0))
+            is_whole = not len(earlier) or (keeps_items and np.array_equal(earlier, own.hashes))
+            if name in gained or not is_whole:
+                share = 1.0 if keeps_items else gained.get(name, 0) / tally["counts"].sum()
+                standing = (
+                    {} if name in gained else _standing(model["targets"][name], tally, earlier)
                 )
-            elif earlier is not None and keeps_items:
-                moves = pool.rows(earlier.hashes), len(pool.hashes)
-                targets[name] = self._placed(model, model["targets"][name], *moves)
+                targets[name], infos[name] = self._solved(
+                    extras, model, name, outputs[name], (pool, own, standing), share
+                )
             else:
-                targets[name] = model["targets"][name]
+                part = model["targets"][name] | as_float32(columns=outputs[name].columns)
+                moves = pool.rows(before["pool"]), len(pool.hashes)
+                targets[name] = self._placed(model, part, *moves) if keeps_items else part
+            if not keeps_items:
+                tally.pop("examples", None)
 
         # What the kernels read is part of the model, and is not stored twice.
+        views = self._parts.views(model)
         read = {view.encoding for view in views.values() if view.readout.reads_kept and keeps_items}
         model = model | {"targets": targets, "kept": {name: pool.encodings[name] for name in read}}
-        extras.pop("pool", None)
-        if keeps_items:
-            rest = {name: rows for name, rows in pool.encodings.items() if name not in read}
-            extras["pool"] = pool._replace(encodings=rest)._asdict()
-        return replace(state, model=model), self._labelling.info(infos) | {"unsettled": 0}
+        rest = pool._replace(encodings={k: v for k, v in pool.encodings.items() if k not in read})
+        extras["pool"] = (rest if keeps_items else rest.emptied())._asdict()
+        state = replace(state, tasks=state.tasks + 1, model=model, extras=extras)
+        return state, self._labelling.info(infos) | {"unsettled": 0}
 
     def predict(self, model: Params, graph: GraphsTuple) -> jax.Array:
         with jax.default_matmul_precision("float32"):
@@ -92,34 +153,30 @@ class ItemLearner:
         distances, rows = likeness.nearest(self._embed(state.model, items.compact())[0])
         return likeness.novelty(distances), likeness.pool.ids[rows]
 
-    def _refilled(
-        self, extras: dict[str, Any], earlier: Pool | None, fresh: Pool, shares: Mapping[str, Share]
-    ) -> tuple[Pool, dict[str, Examples]]:
-        """The items to solve by, and each target's among them. Sets the `quota` in `extras`.
+    def _tallier(self, state: State) -> Tallier:
+        return Tallier(self._labelling, self._parts.views(state.model))
 
-        If that is 0, nothing can be kept, and they are some of the lesson's own.
+    def _as_taught(self, state: State, items: Items) -> tuple[Encodings, np.ndarray]:
+        def again(ranges: Params, rows: np.ndarray) -> Encodings:
+            return self._embed(state.model | ranges, items.select(rows).compact())[0]
+
+        encodings, hashes = self._embed(state.model, items)
+        return Clipped.of(state.extras).as_taught(encodings, hashes, again), hashes
+
+    def _refill(self, extras: dict[str, Any], *given: Pool | None) -> None:
+        """Put into `extras` the `pool` to solve by, each target's examples in it, and the `quota`.
+
+        If that is 0, nothing can be kept, and the pool is of some of the lesson's own items.
         """
-        tallies = extras["targets"]
-
-        def chosen(pools: list[Pool], size: int, most: int | None) -> tuple[Any, ...]:
-            examples = {}
-            for name, tally in tallies.items():
-                own = Examples(**tally["examples"]) if "examples" in tally else None
-                if name in shares:
-                    kept, share = own if len(pools) > 1 else None, shares[name]
-                    own = distinct(kept, share.examples(fresh.hashes), share.outputs.classes)
-                examples[name] = Examples(*np.zeros((4, 0), int)) if own is None else own
-            counted = ((examples[name], tally["counts"]) for name, tally in tallies.items())
-            pool, quota = refilled(pools, counted, size, most)
-            held = {name: own.take(pool.rows(own.hashes) >= 0) for name, own in examples.items()}
-            return pool, held, quota
-
-        pools = [fresh] if earlier is None else [earlier, fresh]
-        pool, examples, extras["quota"] = chosen(pools, self._keep, extras.get("quota"))
+        pools, tallies = [pool for pool in given if pool is not None], extras["targets"]
+        counted = [(Examples.of(tally), tally["counts"]) for tally in tallies.values()]
+        pool, extras["quota"] = refilled(pools, counted, self._keep, extras.get("quota"))
         if not extras["quota"]:
             classes = sum(len(tally["counts"]) for tally in tallies.values())
-            pool, examples, _ = chosen([fresh], max(PROBES, classes), None)
-        return pool, examples
+            pool = refilled(pools, counted, max(PROBES, classes), None)[0]
+        for tally, (examples, _) in zip(tallies.values(), counted, strict=True):
+            tally["examples"] = examples.take(pool.rows(examples.hashes) >= 0)._asdict()
+        extras["pool"] = pool._asdict()
 
     def _solved(
         self,
@@ -131,7 +188,8 @@ class ItemLearner:
         share: float,
     ) -> tuple[Params, Info]:
         """A target's part of the model. Its choices and its check go into `extras`."""
-        (pool, examples, standing), keeps_items = held, extras["quota"] > 0
+        pool, examples, standing = held
+        keeps_items = extras["quota"] > 0 and len(examples.hashes) > 0
         views, rows = self._parts.views(model), pool.rows(examples.hashes)
         panel = Panel.of(self._settings, views, outputs, keeps_items, self._parts.size_power)
         probed = _cut(pool.encodings, rows)
@@ -169,11 +227,19 @@ class ItemLearner:
         return in_columns(parts, outputs)
 
 
-def _standing(
-    part: Params, tally: dict[str, Any], before: dict[str, Any], examples: Examples
-) -> dict[str, Any]:
-    """The weights of a target's views that go by sums, and their opinions of its `examples`."""
-    stays = np.isin(before["hashes"], examples.hashes)
+def _opened(state: State) -> State:
+    """`state`, noting what its model was solved with, unless it has changed since then."""
+    tallies, pool = state.extras.get("targets", {}), state.extras.get("pool", {})
+    before = {
+        "pool": pool.get("hashes"),
+        "examples": {name: Examples.of(tally).hashes for name, tally in tallies.items()},
+    }
+    return replace(state, extras={BEFORE: before} | state.extras)
+
+
+def _standing(part: Params, tally: dict[str, Any], before: np.ndarray) -> dict[str, Any]:
+    """The weights of a target's views that go by sums, and their opinions of its examples."""
+    stays = np.isin(before, Examples.of(tally).hashes)
     return {key: (part["views"][key], rows[stays]) for key, rows in tally["opinions"].items()}
 
 
@@ -181,7 +247,7 @@ def _pool_of(state: State) -> Pool | None:
     if "pool" not in state.extras:
         return None
     pool = Pool(**state.extras["pool"])
-    return pool._replace(encodings=pool.encodings | state.model["kept"])
+    return pool._replace(encodings=state.model.get("kept", {}) | pool.encodings)
 
 
 def _cut(encodings: Encodings, rows: Any) -> Encodings:

@@ -1,7 +1,7 @@
 """The encodings and views of items that bring their own graph: graphs, and nodes of many graphs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, TypeAlias
@@ -38,7 +38,7 @@ from ugcl_jax.models.encoders.ranged_features import (
 from ugcl_jax.models.encoders.row_features import RowFeatures
 from ugcl_jax.models.encoders.substructures import Substructures, folded
 from ugcl_jax.models.params import Params, as_float32, host_generator
-from ugcl_jax.models.ranges import widened
+from ugcl_jax.models.ranges import is_clipped, widened, without_strays
 from ugcl_jax.models.readouts.moments import array_module
 
 Embed: TypeAlias = Callable[[Params, Items], tuple[Encodings, np.ndarray]]
@@ -78,6 +78,18 @@ class ItemViews(ABC):
     def embedder(self, mesh: Mesh | None) -> Embed:
         """`encode` for the host, which may remember its results."""
 
+    def context(self, items: Items) -> np.uint64:
+        """A hash of what the encodings depend on beyond the items' own content."""
+        return np.uint64(0)
+
+    def is_clipped(self, model: Params, items: Items) -> np.ndarray:
+        """(K,) true for the items that would encode differently once ranges have widened."""
+        return np.zeros(len(items), bool)
+
+    def without_cells(self, model: Params, items: Items) -> Params:
+        """`model` without any single cell of `items`."""
+        return model
+
 
 class RangedViews(ItemViews):
     """Views whose model holds `encoders` from `fit`, and `ranges` and `edge_ranges` so far."""
@@ -101,12 +113,20 @@ class RangedViews(ItemViews):
             "edge_ranges": no_rows(edge_width(graphs)) if graphs.parents is None else None,
             "edge_width": np.array(edge_width(graphs), np.float32),
         }
-        if model["ranges"] is not None:
-            model["ranges"] = widened(model["ranges"], graphs.features)
-        has_edges = edge_width(graphs) == model["edge_width"] and model["edge_ranges"] is not None
-        if has_edges and graphs.edge_features is not None:
-            model["edge_ranges"] = widened(model["edge_ranges"], graphs.edge_features)
-        return model
+        return model | {key: widened(model[key], rows) for key, rows in _cells(model, graphs)}
+
+    def is_clipped(self, model: Params, items: Items) -> np.ndarray:
+        graphs, is_far = items.graphs, np.zeros(len(items.graphs), bool)
+        for key, rows in _cells(model, graphs):
+            nodes = np.flatnonzero(is_clipped(model[key], rows))
+            if key == "edge_ranges":
+                nodes = np.searchsorted(graphs.adjacency.indptr, nodes, side="right") - 1
+            is_far[graphs.graph_of(nodes)] = True
+        return is_far[items.owners]
+
+    def without_cells(self, model: Params, items: Items) -> Params:
+        cells = _cells(model, items.graphs)
+        return model | {key: without_strays(model[key], rows) for key, rows in cells}
 
 
 @dataclass(frozen=True)
@@ -252,6 +272,15 @@ class NodeInGraphViews(RangedViews):
 
     def _with_own(self, model: Params, around: Any, rows: Any) -> Encodings:
         return {"surroundings": around} | self.own.plain(_ranged(model, "own"), rows)
+
+
+def _cells(model: Params, graphs: GraphSet) -> Iterator[tuple[str, Any]]:
+    """The key of each of the model's ranges, with the rows of `graphs` that it bounds."""
+    if model["ranges"] is not None:
+        yield "ranges", graphs.features
+    has_edges = edge_width(graphs) == model["edge_width"] and model["edge_ranges"] is not None
+    if has_edges and graphs.edge_features is not None:
+        yield "edge_ranges", graphs.edge_features
 
 
 def _as_read(model: Params, items: Items) -> Items:

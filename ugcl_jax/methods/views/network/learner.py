@@ -4,7 +4,7 @@ Its statistics are of the nodes' own features. The graph enters only when opinio
 labels are spread over it, so nothing that is stored goes stale.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,20 +13,26 @@ import numpy as np
 
 from ugcl_jax.errors import notify
 from ugcl_jax.graphs.collection import Features, Items
+from ugcl_jax.graphs.hashing import mix, row_hashes
 from ugcl_jax.graphs.padded import GraphsTuple, dense_nodes
-from ugcl_jax.methods.contract import Info, Learner, Purpose, State, check_scenario, key_for
+from ugcl_jax.methods.contract import (
+    LESSON,
+    Additive,
+    Info,
+    Learner,
+    Purpose,
+    Removal,
+    State,
+    check_scenario,
+    key_for,
+)
+from ugcl_jax.methods.encoder_params import common_encoder, encoder_params, ranges_of
 from ugcl_jax.methods.labelling import labelling_of
 from ugcl_jax.methods.settings import Settings
-from ugcl_jax.methods.views.keeping import (
-    LEAST_KEPT,
-    Encodings,
-    Examples,
-    Pool,
-    distinct,
-    evenly,
-    refilled,
-)
-from ugcl_jax.methods.views.network import spreading, taught_nodes
+from ugcl_jax.methods.views.clipping import Clipped
+from ugcl_jax.methods.views.keeping import LEAST_KEPT, Encodings, Examples, Pool, evenly
+from ugcl_jax.methods.views.network import kept_nodes, spreading, taught_nodes
+from ugcl_jax.methods.views.network.kept_nodes import pool_of, roll_of
 from ugcl_jax.methods.views.network.outputs import NetworkOutputs
 from ugcl_jax.methods.views.network.spreading import Spread
 from ugcl_jax.methods.views.network.strangeness import strangeness
@@ -34,9 +40,10 @@ from ugcl_jax.methods.views.network.taught_nodes import Roll
 from ugcl_jax.methods.views.novelty import Likeness, share_below
 from ugcl_jax.methods.views.panel import Panel, Solved, View, in_columns, opinions_of
 from ugcl_jax.methods.views.readouts import EMBEDDING_KERNEL, USUAL_SEARCH, Linear, NaiveBayes
-from ugcl_jax.methods.views.tally import CHUNK, Share, tallied
+from ugcl_jax.methods.views.tally import CHUNK, Rows, Tallier, blended, copied, share_of
 from ugcl_jax.models.encoders.row_features import RowFeatures
 from ugcl_jax.models.params import Params, as_float32
+from ugcl_jax.models.ranges import is_clipped, without_strays
 
 VIEWS = {
     "units": View("units", Linear(USUAL_SEARCH)),
@@ -67,51 +74,114 @@ class NetworkViews:
     sample_size: int = 2048
 
 
-class NetworkLearner:
-    """The functions of the learner. `learn` finds the earlier nodes again in the task's graph."""
+class NetworkLearner(Additive):
+    """The functions of the learner. `solved` finds the taught nodes again in the task's graph.
+
+    Without that graph, as in a merge, a target keeps its choices, and stays in `extras[LESSON]`
+    for the next graph to choose them by.
+    """
 
     def __init__(self, settings: Settings, parts: NetworkViews) -> None:
         self._parts, self._settings, self._labelling = parts, settings, labelling_of(settings)
+        self._tallier = Tallier(self._labelling, VIEWS)
+        self._sample = min(settings.keep, parts.sample_size) * (settings.keep >= LEAST_KEPT)
 
     def learner(self) -> Learner:
         return Learner(State, self.learn, self.predict, self.score, novelty=self.novelty)
 
-    def learn(self, state: State, task: Items) -> tuple[State, Info]:
+    def added(self, state: State, task: Items, pooled: np.ndarray) -> tuple[State, np.ndarray]:
         check_scenario(self._settings.scenario, task)
-        model, features = self._widened_model(state, task), task.graphs.features
+        state = replace(state, model=(model := self._widened_model(state, task)))
+        rows, features = self._rows(state, task, pooled), task.graphs.features
+        state = self._tallier.added(state, rows)
+        extras, is_far = state.extras, np.zeros(len(task), bool)
+        for ranges in ranges_of(model).values():
+            is_far |= np.concatenate([is_clipped(ranges, part) for part in _cells(ranges, task)])
+        extras["clipped"] = Clipped.of(extras).added(model, rows.hashes, pooled, is_far)
+        kept_nodes.enrolled(extras, taught_nodes.with_lesson(roll_of(extras), task)[0])
+        numbers = {kept_nodes.NODES: task.index[:, None]}
+        kept_nodes.refill(
+            extras,
+            self._sample,
+            [pool_of(extras)],
+            Pool(rows.hashes, task.item_ids(), np.ones(len(task)), numbers),
+            lambda nodes: self._encoded(model, features[nodes])["units"],
+        )
+        return state, self.hashes(state, task)
 
-        def encoded(chunk: slice) -> Encodings:
-            return self._encoded(model, features[task.index[chunk]])
+    def hashes(self, state: State, items: Items) -> np.ndarray:
+        return mix(row_hashes(items.graphs.features)[items.index])
 
-        state, shares = tallied(state, task, self._labelling, VIEWS, encoded)
-        extras, targets, solutions, infos = state.extras, dict(model["targets"]), {}, {}
-        roll, found = taught_nodes.with_lesson(_roll_of(state), task)
-        examples = _examples(extras["targets"], shares, roll, task)
-        for name, share in shares.items():
-            panel = Panel.of(self._settings, VIEWS, share.outputs, keeps_items=False)
-            solved, nodes = self._solved(
-                extras, model, panel, name, task, examples[name], roll, found
-            )
-            targets[name] = panel.part(solved)
-            solutions[name] = panel, solved, nodes
-        if self._settings.keep:
-            model["taught"], extras["roll"] = taught_nodes.register(roll), roll._asdict()
-            for name, tally in extras["targets"].items():
-                tally["examples"], rows = examples[name]._asdict(), roll.rows(examples[name].hashes)
-                density = np.sum(found[rows] >= 0) / task.graphs.node_count
-                targets[name] = _with_labels(targets[name], tally, rows, density)
-            self._keep_sample(extras, model, task, examples)
+    def holds(self, state: State, hashes: np.ndarray) -> np.ndarray:
+        return np.zeros(len(hashes), bool)
 
-        spread = spreading.host_spread(task.graphs)
-        own = self._own_opinions(model, {name: targets[name] for name in shares}, features)
-        for name, (panel, solved, probes) in solutions.items():
-            outputs = self._network(targets[name], spread, own[name], found)
-            present = int(np.sum(found[roll.rows(examples[name].hashes)] >= 0))
-            mixes, opinions = outputs.mixes(panel, solved, probes, present)
-            weights = mixes["all" if self._settings.keep else "features"]
-            infos[name] = panel.conclude(extras, name, solved, weights, opinions)
-            targets[name] |= {"mixes": mixes}
-        state = replace(state, model=model | {"targets": targets})
+    def removed(self, state: State, removal: Removal) -> State:
+        assert removal.items is not None
+        rows = self._rows(state, replace(removal.items, labels=removal.labels), removal.pooled)
+        state, model = self._tallier.removed(state, rows), dict(state.model)
+        if not (extras := state.extras)["targets"]:
+            return self.emptied(state)
+        for key, ranges in ranges_of(model).items():
+            for part in _cells(ranges, removal.items):
+                model[key] = without_strays(model[key], part)
+        extras["clipped"] = Clipped.of(extras).removed(rows.hashes, removal.pooled)
+        kept_nodes.enrolled(extras, roll_of(extras))
+        kept_nodes.refill(extras, self._sample, [pool_of(extras)])
+        return replace(state, model=model)
+
+    def merged(self, state: State, other: State) -> State:
+        model, both = common_encoder(state.model, other.model), (state.extras, other.extras)
+        own, theirs = (each.model.get("targets", {}) for each in (state, other))
+        parts = theirs | own
+        for name in own.keys() & theirs.keys():
+            share = share_of(*(each["targets"][name] for each in both))
+            mixes = own[name]["mixes"].items()
+            mixes = {k: as_float32(**blended(v, theirs[name]["mixes"][k], share)) for k, v in mixes}
+            parts[name] = own[name] | {"mixes": mixes}
+            if "taught" in own[name]:
+                density = min(sum(each[name]["taught"]["density"] for each in (own, theirs)), 1)
+                parts[name]["taught"] = own[name]["taught"] | as_float32(density=density)
+        state = self._tallier.merged(replace(state, model=model | {"targets": parts}), other)
+        state.extras["clipped"] = Clipped.of(*both).groups
+        if quotas := [each["quota"] for each in both if "quota" in each]:
+            state.extras["quota"] = min(quotas)
+        kept_nodes.enrolled(state.extras, *map(roll_of, both))
+        kept_nodes.refill(state.extras, self._sample, list(map(pool_of, both)))
+        return state
+
+    def emptied(self, state: State) -> State:
+        return State(state.seed, model=encoder_params(state.model))
+
+    def solved(self, state: State, task: Items | None) -> tuple[State, Info]:
+        if not state.extras.get(LESSON):
+            return state, {}
+        extras, model, roll = copied(state.extras), dict(state.model), roll_of(state.extras)
+        outputs, earlier = self._labelling.outputs(state.classes), model.get("targets", {})
+        found = np.full(0 if roll is None else len(roll.keys), -1)
+        if roll is not None and task is not None:
+            found = taught_nodes.located(roll, task)
+        changed, targets, infos = extras.pop(LESSON), {}, {}
+        for name, tally in extras["targets"].items():
+            examples = Examples.of(tally)
+            rows = np.zeros(0, int) if roll is None else roll.rows(examples.hashes)
+            part = earlier.get(name, {}) | as_float32(columns=outputs[name].columns)
+            if name in changed:
+                panel = Panel.of(self._settings, VIEWS, outputs[name], keeps_items=False)
+                given = extras, model, panel, name
+                part, infos[name] = self._solved(*given, part, task, found, rows)
+                if self._settings.keep and not (found[rows] >= 0).any():
+                    extras.setdefault(LESSON, {})[name] = 0
+            if self._settings.keep:
+                part["taught"] = part["taught"] | as_float32(rows=rows, codes=examples.codes)
+            else:
+                tally.pop("examples", None)
+            targets[name] = part
+        if self._settings.keep and roll is not None:
+            model["taught"] = taught_nodes.register(roll)
+        else:
+            extras.pop("roll", None)
+        model["targets"] = targets
+        state = replace(state, tasks=state.tasks + 1, model=model, extras=extras)
         return state, self._labelling.info(infos) | {"unsettled": 0}
 
     def predict(self, model: Params, graph: GraphsTuple) -> jax.Array:
@@ -127,8 +197,8 @@ class NetworkLearner:
         return self._outputs(model, spread, own, _found(state, items), items.index)
 
     def novelty(self, state: State, items: Items) -> tuple[np.ndarray, np.ndarray]:
-        pool = Pool(**state.extras["pool"]) if "pool" in state.extras else None
-        likeness, count = Likeness({"units": EMBEDDING_KERNEL}, pool), items.graphs.node_count
+        likeness = Likeness({"units": EMBEDDING_KERNEL}, pool_of(state.extras))
+        count = items.graphs.node_count
         found, pool = _found(state, items), likeness.pool
         kept = np.r_[found, -1][Roll(**state.extras["roll"]).rows(pool.hashes)]
         own = np.full(count + 1, -1)
@@ -153,12 +223,25 @@ class NetworkLearner:
                     "in one large graph, analytic reads the edges' weights and not their features"
                 )
             key = key_for(state, Purpose.WEIGHTS)
-            model = {"encoder": self._parts.own.fit(key, graphs), "targets": {}}
+            model = {"encoder": self._parts.own.fit(key, graphs)}
         return model | self._parts.own.widened(model, graphs)
 
     def _encoded(self, model: Params, rows: Any) -> Encodings:
         ranges = {key: model[key] for key in ("ranges", "leading_ranges")}
         return self._parts.own.apply(model["encoder"] | ranges, rows)
+
+    def _rows(self, state: State, task: Items, pooled: np.ndarray) -> Rows:
+        hashes, clipped = taught_nodes.node_hashes(task, task.index), Clipped.of(state.extras)
+
+        def encoded(chunk: slice) -> Encodings:
+            rows = task.graphs.features[task.index[chunk]]
+            return clipped.as_taught(
+                self._encoded(state.model, rows),
+                hashes[chunk],
+                lambda ranges, own: self._encoded(state.model | ranges, rows[own]),
+            )
+
+        return Rows(task.labels, hashes, pooled, encoded)
 
     def _solved(
         self,
@@ -166,46 +249,56 @@ class NetworkLearner:
         model: Params,
         panel: Panel,
         name: str,
-        task: Items,
-        examples: Examples,
-        roll: Roll,
+        earlier: Params,
+        task: Items | None,
         found: np.ndarray,
+        rows: np.ndarray,
+    ) -> tuple[Params, Info]:
+        """A target's part of the model, given the `rows` of the roll that its examples lie at."""
+        tally, present = extras["targets"][name], int(np.sum(found[rows] >= 0))
+        solved, probes = self._views(extras, model, panel, name, task, found[rows])
+        part = panel.part(solved)
+        if self._settings.keep:
+            masses = np.sqrt(tally["counts"].mean() / tally["counts"])
+            labels = as_float32(masses=masses, rows=rows, codes=Examples.of(tally).codes)
+            part["taught"] = earlier.get("taught", {}) | labels
+        main = "all" if self._settings.keep else "features"
+        if task is None or not present:
+            mixes = earlier["mixes"]
+            opinions = dict.fromkeys(mixes[main], np.zeros((0, len(tally["counts"]))))
+        else:
+            if self._settings.keep:
+                part["taught"] |= as_float32(density=present / task.graphs.node_count)
+            own = self._own_opinions(model, {name: part}, task.graphs.features)[name]
+            outputs = self._network(part, spreading.host_spread(task.graphs), own, found)
+            mixes, opinions = outputs.mixes(panel, solved, probes, present)
+        return part | {"mixes": mixes}, panel.conclude(extras, name, solved, mixes[main], opinions)
+
+    def _views(
+        self,
+        extras: dict[str, Any],
+        model: Params,
+        panel: Panel,
+        name: str,
+        task: Items | None,
+        nodes: np.ndarray,
     ) -> tuple[Solved, np.ndarray]:
-        """A target's views, and the nodes of their probes.
+        """A target's views, and the nodes of their probes, given the `nodes` of its examples.
 
         Only a node that still has the features that it was taught with can be left out.
         """
-        nodes, counts = found[roll.rows(examples.hashes)], extras["targets"][name]["counts"]
-        is_same = (nodes >= 0) & (taught_nodes.node_hashes(task, nodes) == examples.hashes)
+        tally, is_same = extras["targets"][name], nodes >= 0
+        examples, counts = Examples.of(tally), tally["counts"]
+        features: Features = np.zeros((0, len(model["encoder"]["buckets"])), np.float32)
+        if task is not None:
+            is_same &= taught_nodes.node_hashes(task, nodes) == examples.hashes
+            features = task.graphs.features
         present, nodes = examples.take(is_same), nodes[is_same]
         chosen = evenly(present.groups, max(self._parts.probes, len(counts)))
-        encodings = self._encoded(model, task.graphs.features[nodes[chosen]])
+        encodings = self._encoded(model, features[nodes[chosen]])
         share = present.copies.sum() / counts.sum()
         solved = panel.solved(extras, name, encodings, present.take(chosen), share)
         return solved, nodes[chosen[solved.usable]]
-
-    def _keep_sample(
-        self, extras: dict[str, Any], model: Params, task: Items, examples: Mapping[str, Examples]
-    ) -> None:
-        """Refill the `pool` in `extras`. Only the nodes that enter it are encoded."""
-        if self._settings.keep < LEAST_KEPT:
-            return
-        hashes, size = taught_nodes.node_hashes(task, task.index), self._parts.sample_size
-        fresh = Pool(hashes, task.item_ids(), np.ones(len(task)), {"nodes": task.index[:, None]})
-        pools, earlier = [fresh], Pool(**extras["pool"]) if "pool" in extras else None
-        if earlier is not None:
-            pools.insert(
-                0, earlier._replace(encodings={"nodes": np.full((len(earlier.ids), 1), -1)})
-            )
-        counted = ((examples[name], tally["counts"]) for name, tally in extras["targets"].items())
-        pool, extras["quota"] = refilled(
-            pools, counted, min(self._settings.keep, size), extras.get("quota")
-        )
-        nodes = pool.encodings["nodes"][:, 0]
-        units = self._encoded(model, task.graphs.features[nodes])["units"].astype(np.float32)
-        if earlier is not None:
-            units[nodes < 0] = earlier.encodings["units"][earlier.rows(pool.hashes[nodes < 0])]
-        extras["pool"] = pool._replace(encodings={"units": units})._asdict()
 
     def _own_opinions(
         self, model: Params, targets: Params, features: Features
@@ -227,31 +320,10 @@ class NetworkLearner:
         return in_columns(parts, {name: network.of(wanted) for name, network in each.items()})
 
 
-def _roll_of(state: State) -> Roll | None:
-    return Roll(**state.extras["roll"]) if "roll" in state.extras else None
-
-
-def _examples(
-    tallies: Mapping[str, Any], shares: Mapping[str, Share], roll: Roll, task: Items
-) -> dict[str, Examples]:
-    """By target, its kept labels of the nodes on the `roll`, with the task's."""
-    hashes, examples = taught_nodes.node_hashes(task, task.index), {}
-    for name, tally in tallies.items():
-        if "examples" in tally:
-            kept = Examples(**tally["examples"])
-            examples[name] = kept.take(roll.rows(kept.hashes) >= 0)
-        if name in shares:
-            fresh, classes = shares[name].examples(hashes), shares[name].outputs.classes
-            examples[name] = distinct(examples.get(name), fresh, classes)
-    return examples
-
-
-def _with_labels(part: Params, tally: dict[str, Any], rows: np.ndarray, density: float) -> Params:
-    """A target's part, with the labels of its examples, which lie at `rows` of the roll."""
-    masses = np.sqrt(tally["counts"].mean() / tally["counts"])
-    # A target that a lesson leaves alone keeps what its weights were chosen with.
-    taught = as_float32(density=density, masses=masses) | part.get("taught", {})
-    return part | {"taught": taught | as_float32(rows=rows, codes=tally["examples"]["codes"])}
+def _cells(ranges: Params, items: Items) -> Iterator[Features]:
+    """The features of the items that `ranges` bound, a chunk at a time."""
+    for start in range(0, len(items), CHUNK):
+        yield items.graphs.features[items.index[start : start + CHUNK]][:, : len(ranges["low"])]
 
 
 def _registered(model: Params, features: Any) -> Any:
@@ -260,7 +332,7 @@ def _registered(model: Params, features: Any) -> Any:
 
 def _found(state: State, items: Items) -> Any:
     """(M,) the node that each taught one is, or -1; None if no label is kept."""
-    roll = _roll_of(state)
+    roll = roll_of(state.extras)
     if roll is not None and taught_nodes.has_ids(items):
         return taught_nodes.located(roll, items)
     return _registered(state.model, items.graphs.features)

@@ -1,0 +1,135 @@
+"""The record of each lesson, in JSON values, and what the records add up to."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.joining import joined_name
+from ugcl_jax.data.labels import natural_order
+from ugcl_jax.errors import listing, notify, quoted
+from ugcl_jax.methods.contract import Info
+from ugcl_jax.methods.labelling import PLAIN, TargetOutputs
+
+TOLD = "shrinkage", "shrinkage_is", "views", "estimate"
+COUNTS = (
+    *("learnt", "skipped", "repeated", "relabelled"),
+    *("unlabelled", "held_out", "unreadable", "recognised"),
+)
+
+
+@dataclass
+class Account:
+    """What a lesson has done so far.
+
+    Attributes:
+        data: the names of what it has read.
+        notes: the first data's `features`, and its `label` column.
+        counts: of items, by what became of them.
+        gained: by target, how many labels of each class were added. A number's class is empty.
+        lost: likewise, those that were taken out.
+    """
+
+    data: list[str] = field(default_factory=list)
+    notes: dict[str, str] = field(default_factory=dict)
+    counts: Counter[str] = field(default_factory=Counter)
+    gained: dict[str, Counter[str]] = field(default_factory=dict)
+    lost: dict[str, Counter[str]] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return joined_name(self.data)
+
+    def read(self, dataset: Dataset) -> None:
+        self.data += [dataset.name] * (dataset.name not in self.data)
+        self.notes["features"] = self.notes.get("features") or dataset.feature_note
+        self.notes["label"] = self.notes.get("label") or dataset.label_column
+        self.counts["unreadable"] += len(dataset.unreadable)
+
+    def add(self, other: "Account") -> None:
+        """Take in the account of another share of the data."""
+        self.data, self.notes = (
+            list(dict.fromkeys(self.data + other.data)),
+            other.notes | self.notes,
+        )
+        self.counts.update(other.counts)
+        for own, theirs in ((self.gained, other.gained), (self.lost, other.lost)):
+            for name, counts in theirs.items():
+                own.setdefault(name, Counter()).update(counts)
+
+    def record(self, known: Mapping[str, TargetOutputs], info: Info) -> dict[str, Any]:
+        """For a model that had the `known` targets before, and a learner that has told `info`."""
+        record = {"data": self.name, "features": self.notes["features"]}
+        record |= dict.fromkeys(COUNTS, 0) | dict(self.counts)  # type: ignore[arg-type]
+        if PLAIN in known:
+            return record | {"label": self.notes["label"]} | self._of_target(PLAIN, known, info)
+        # A target that has lost kept items to others is solved again, though it is not taught.
+        infos, targets = info.get("targets", {}), {}
+        for name in dict.fromkeys([*self.gained, *self.lost, *infos]):
+            counts = {"learnt": self.gained.get(name, Counter()).total()}
+            counts |= {"forgotten": self.lost[name].total()} if name in self.lost else {}
+            targets[name] = counts | self._of_target(name, known, infos.get(name, {}))
+        return record | {"classes": {}, "new_classes": [], "targets": targets}
+
+    def _of_target(
+        self, name: str, known: Mapping[str, TargetOutputs], info: Info
+    ) -> dict[str, Any]:
+        gained, earlier = (
+            _classes(self.gained.get(name, {})),
+            known[name].classes if name in known else (),
+        )
+        new = natural_order(gained.keys() - set(earlier))
+        if name and len(earlier) == 2 and new:
+            notify(
+                f"{quoted(name)} had the classes {listing(earlier)}, and now gains {listing(new)}, "
+                f"so p({name}) becomes that of the predicted class"
+            )
+        record: dict[str, Any] = {"classes": gained, "new_classes": new}
+        if name in self.lost:
+            record["forgotten_classes"] = _classes(self.lost[name])
+        if name in self.lost or self.counts["merged"]:  # An earlier estimate no longer holds.
+            record["estimate"] = {}
+        return record | {key: info[key] for key in TOLD if key in info}
+
+
+def count_labels(
+    table: dict[str, Counter[str]], name: str, labels: np.ndarray, is_numeric: bool
+) -> None:
+    """Add a target's `labels` to the `gained` or `lost` of an account."""
+    if len(labels):
+        table.setdefault(name, Counter()).update(
+            {"": len(labels)} if is_numeric else labels.tolist()
+        )
+
+
+def records_of(lessons: Iterable[dict[str, Any]], name: str) -> list[dict[str, Any]]:
+    """What the records of `lessons` say of one target."""
+    if name == PLAIN:
+        return list(lessons)
+    return [each["targets"][name] for each in lessons if name in each.get("targets", ())]
+
+
+def latest(records: list[dict[str, Any]], key: str) -> dict[str, Any]:
+    """The last of a target's `views` or `estimate`, if there is any."""
+    return next((record[key] for record in reversed(records) if key in record), {})
+
+
+def label_total(records: Iterable[dict[str, Any]]) -> int:
+    """How many labels a named target has."""
+    return sum(record["learnt"] - record.get("forgotten", 0) for record in records)
+
+
+def class_totals(records: Iterable[dict[str, Any]]) -> dict[str, int]:
+    """How many examples each class has."""
+    totals = Counter[str]()
+    for record in records:
+        totals.update(record["classes"])
+        totals.subtract(record.get("forgotten_classes", {}))
+    return _classes(totals)
+
+
+def _classes(counts: Mapping[str, int]) -> dict[str, int]:
+    return {label: counts[label] for label in natural_order(counts) if label and counts[label]}

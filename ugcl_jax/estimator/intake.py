@@ -1,0 +1,115 @@
+"""How a model reads data: with its featuriser, and by the label columns that it remembers."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from ugcl_jax.data.chunks import load_chunks
+from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.labels import target_columns, with_numeric_labels
+from ugcl_jax.data.load import load
+from ugcl_jax.data.options import Earlier, ReadOptions
+from ugcl_jax.errors import InputError, listing, notify
+from ugcl_jax.estimator import columns
+from ugcl_jax.estimator.cluster import Peers
+from ugcl_jax.graphs.labels import Column
+from ugcl_jax.methods.labelling import labelling_of
+from ugcl_jax.methods.settings import Settings
+
+Data: TypeAlias = Dataset | str | Path | Sequence[str | Path]
+Share: TypeAlias = Dataset | list[str | Path]
+
+
+def sources_of(data: Data) -> list[str | Path]:
+    """The paths or catalogue names that `data` is."""
+    sources = list(data) if isinstance(data, list | tuple) else [data]
+    if not sources or not all(isinstance(source, str | os.PathLike) for source in sources):
+        raise InputError(
+            "data should be a Dataset, a path, a catalogue name, or a list of paths; "
+            "with distributed, only the latter three"
+        )
+    return sources  # type: ignore[return-value]
+
+
+def share_of(data: Data, peers: Peers) -> Share:
+    """This process's part of `data`."""
+    is_whole = isinstance(data, Dataset) and peers.count == 1
+    return data if is_whole else peers.share(sources_of(data))  # type: ignore[return-value]
+
+
+def chunks_of(
+    data: Share, options: ReadOptions, featuriser: dict[str, Any] | None = None
+) -> Iterator[Dataset]:
+    return iter([data]) if isinstance(data, Dataset) else load_chunks(data, options, featuriser)
+
+
+def whole(data: Data, options: ReadOptions, featuriser: dict[str, Any] | None = None) -> Dataset:
+    return data if isinstance(data, Dataset) else load(sources_of(data), options, featuriser)
+
+
+def as_json(values: Any) -> dict[str, Any]:
+    return json.loads(json.dumps(dict(values)))
+
+
+@dataclass(frozen=True)
+class Intake:
+    """The reading of one call of a model, with the user's `options`.
+
+    `classes` are the outputs that earlier lessons have given it, and tell each target's kind.
+    """
+
+    settings: Settings
+    featuriser: dict[str, Any]
+    earlier: Earlier
+    classes: tuple[str, ...]
+    options: ReadOptions
+
+    def adapted(self, dataset: Dataset) -> Dataset:
+        """`dataset` with the model's features."""
+        dataset = dataset.adapted_to(self.featuriser)
+        if dataset.scenario != self.settings.scenario:
+            raise InputError(
+                f"{dataset.name} is data for the scenario {dataset.scenario}, but the model is "
+                f"for {self.settings.scenario}; give it data of the kind that it was taught"
+            )
+        if as_json(dataset.featuriser) != self.featuriser:
+            raise InputError(
+                f"{dataset.name} has other features than the model was taught; "
+                "build it with featuriser=model.featuriser"
+            )
+        return dataset
+
+    def unlabelled(self, data: Data) -> Iterator[Dataset]:
+        """The chunks of data whose labels play no part."""
+        return map(self.adapted, chunks_of(share_of(data, Peers()), self.options, self.featuriser))
+
+    def read(self, data: Data, peers: Peers, in_chunks: bool = True) -> Iterator[Dataset]:
+        """This process's share of `data`, as `labelled` takes it."""
+        given = self.options.following(self.earlier), self.featuriser
+        return (
+            chunks_of(share_of(data, peers), *given) if in_chunks else iter([whole(data, *given)])
+        )
+
+    def labelled(self, dataset: Dataset) -> Dataset:
+        """`dataset` with labels of the model's kind."""
+        dataset = columns.under_known_names(self.adapted(dataset), self.earlier)
+        columns.check_kind(dataset, self.earlier, self.settings.multi_target)
+        if self.settings.regression:
+            return with_numeric_labels(dataset, self.options.strict)
+        return dataset
+
+    def columns(
+        self, dataset: Dataset, later: tuple[str, ...] = (), regression: bool = False
+    ) -> dict[str, Column]:
+        """By target, the labels of a `labelled` dataset, once there are `later` outputs too."""
+        labelling = labelling_of(self.settings)
+        if not dataset.targets:
+            return labelling.columns(dataset.labels)
+        classes = tuple(dict.fromkeys(self.classes + later))
+        known = {name: own.classes for name, own in labelling.outputs(classes).items()}
+        if regression and (classed := [name for name in dataset.targets if known.get(name)]):
+            notify(f"--regression has no effect on {listing(classed)}, taught as classes before")
+        return target_columns(dataset, self.options, regression, known)

@@ -1,0 +1,161 @@
+"""A model's state and ledger while a lesson changes them, kept in step with each other."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ugcl_jax.errors import InputError
+from ugcl_jax.estimator.history import Account, count_labels
+from ugcl_jax.estimator.ledger import ANY_TARGET, Entries, Ledger
+from ugcl_jax.estimator.lessons import Selection
+from ugcl_jax.graphs.collection import Items
+from ugcl_jax.graphs.labels import Column
+from ugcl_jax.graphs.units import UNITS
+from ugcl_jax.methods.contract import LESSON, Additive, Info, Learner, Removal, State, additive_of
+from ugcl_jax.methods.labelling import PLAIN, Labelling, TargetOutputs
+from ugcl_jax.methods.ranks import ranks_within
+
+
+@dataclass
+class Revision:
+    """`build` gives a new learner, which has not filled memory with the vectors of other chunks."""
+
+    method: str
+    build: Callable[[], Learner]
+    labelling: Labelling
+    state: State
+    ledger: Ledger
+    account: Account = field(default_factory=Account)
+    info: Info = field(default_factory=dict)
+
+    @property
+    def adds_up(self) -> bool:
+        return additive_of(self.build()) is not None
+
+    @property
+    def outputs(self) -> dict[str, TargetOutputs]:
+        return self.labelling.outputs(self.state.classes)
+
+    def additive(self, wish: str = "") -> Additive:
+        """The method, which must add up for the user's `wish`."""
+        if (additive := additive_of(self.build())) is None:
+            raise InputError(
+                f"{self.method} cannot {wish}: that takes statistics that add up, as those of "
+                "analytic, gesn-slda and gesn-ridge do, and what it has learnt is no such sum"
+            )
+        return additive
+
+    def add(self, items: Items, keys: np.ndarray, selection: Selection) -> Ledger:
+        """Teach the selected labels of K `items`, and give the rows that the ledger is to gain."""
+        labels = self.labelling.labels(selection.columns)
+        is_taught, contents = labels != "", np.zeros(len(keys), np.uint64)
+        task, pooled = replace(items, labels=labels).select(is_taught), is_taught.astype(int)
+        if (additive := additive_of(learner := self.build())) is None:
+            self.state, self.info = learner.learn(self.state, task)
+        else:
+            if PLAIN not in selection.columns:
+                pooled[is_taught] = self._pooled(additive, task, keys, selection.columns)
+            self.state, contents[is_taught] = additive.added(self.state, task, pooled[is_taught])
+        rows, numbers = [], []
+        for name, (cells, is_numeric) in selection.columns.items():
+            rows.append(own := np.flatnonzero(cells != ""))
+            is_noted = is_numeric and additive is not None
+            numbers.append(cells[own].astype(float) if is_noted else np.zeros(len(own)))
+            count_labels(self.account.gained, name, cells[own], is_numeric)
+        traces = {"contents": contents[np.concatenate(rows)], "numbers": np.concatenate(numbers)}
+        gained = Ledger.of(selection.pairs, traces)
+        if PLAIN in selection.columns:
+            return gained
+        own, first, which = np.unique(keys[is_taught], return_index=True, return_inverse=True)
+        counts = np.bincount(which, pooled[is_taught])
+        of_items = own, np.full(len(own), ANY_TARGET), contents[is_taught][first], counts
+        return Ledger._make(map(np.concatenate, zip(gained, of_items, strict=True)))
+
+    def is_changed(
+        self, additive: Additive, entries: Entries, keys: np.ndarray, items: Items
+    ) -> np.ndarray:
+        """(K,) true for the `items` whose `entries` cannot be taken out as they went in."""
+        own, now = np.unique(entries.items), np.zeros(len(keys), np.uint64)
+        if len(own):
+            now[own] = additive.hashes(self.state, items.select(own))
+        then, first = self.ledger.contents[entries.places], self.ledger.item_places(keys)
+        # Release 0.1.0 noted no content. But a key is made from it, unless it is a node's id.
+        is_same = (then == now[entries.items]) | ((then == 0) & _keys_are_content(items))
+        is_changed = np.zeros(len(keys), bool)
+        is_changed[entries.items[~is_same | (entries.labels == "")]] = True
+        if not _keys_are_content(items):
+            is_changed[own] |= (first[own] >= 0) & (self.ledger.contents[first[own]] != now[own])
+        return is_changed
+
+    def remove(
+        self, additive: Additive, entries: Entries, keys: np.ndarray, items: Items | None
+    ) -> None:
+        """Take out the `entries` of K distinct `items`, or of None, if the state holds them."""
+        if not len(entries.items):
+            return
+        # Row j of an item has its j-th leaving label of each target.
+        names = np.unique(entries.targets, return_inverse=True)[1]
+        turns = ranks_within(entries.items * (names.max() + 1) + names)
+        pairs, first, rows = np.unique(
+            np.c_[entries.items, turns], axis=0, return_index=True, return_inverse=True
+        )
+        outputs, columns, owners = self.outputs, {}, pairs[:, 0]
+        for name in dict.fromkeys(entries.targets.tolist()):
+            own, cells = entries.targets == name, np.full(len(pairs), "", object)
+            cells[rows.ravel()[own]] = entries.labels[own]
+            columns[name] = Column(cells, outputs[name].target.is_numeric)
+            count_labels(self.account.lost, name, entries.labels[own], columns[name].is_numeric)
+        hashes, is_first = self.ledger.contents[entries.places[first]], pairs[:, 1] == 0
+        pooled, left = np.zeros((2, len(pairs)), int)
+        pooled[is_first], left[is_first] = self._strike(entries, keys[owners[is_first]])
+        removal = Removal(self.labelling.labels(columns), hashes, pooled, is_first & (left == 0))
+        self.state = additive.removed(
+            self.state, removal._replace(items=items and items.select(owners))
+        )
+        self.account.counts["forgotten"] += int(is_first.sum())
+
+    def solve(self, items: Items | None) -> None:
+        """Make the state answer again, if it has changed. A network's `items` bring its graph."""
+        if (additive := additive_of(self.build())) is not None and LESSON in self.state.extras:
+            self.state, self.info = additive.solved(self.state, items)
+
+    def _strike(self, entries: Entries, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Strike the `entries` off the ledger.
+
+        Returns:
+            For each of `keys`, how often its item leaves the shared statistics, and stays in them.
+        """
+        ledger, stays = self.ledger, np.ones(len(self.ledger.keys), bool)
+        stays[entries.places] = False
+        before = ledger.most_labels(keys, self.outputs)
+        after = ledger.take(stays).most_labels(keys, self.outputs)
+        if PLAIN not in self.outputs:
+            places, numbers = ledger.item_places(keys), ledger.numbers.copy()
+            before = np.maximum(before, numbers[places].astype(int))
+            numbers[places], stays[places] = after, after > 0
+            ledger = ledger._replace(numbers=numbers)
+        self.ledger = ledger.take(stays)
+        return before - after, after
+
+    def _pooled(
+        self, additive: Additive, task: Items, keys: np.ndarray, columns: Mapping[str, Column]
+    ) -> np.ndarray:
+        """For each row of a task, whether its item is needed once more in the shared statistics."""
+        is_taught = np.any([column.labels != "" for column in columns.values()], axis=0)
+        own, which = np.unique(keys[is_taught], return_inverse=True)
+        needed = np.zeros(len(own))
+        for name, column in columns.items():
+            more = np.bincount(which, column.labels[is_taught] != "")
+            needed = np.maximum(needed, self.ledger.most_labels(own, [name]) + more)
+        places = self.ledger.item_places(own)
+        needed[places >= 0] -= self.ledger.numbers[places[places >= 0]]
+        pooled, known = ranks_within(which) < needed[which], np.flatnonzero(places[which] >= 0)
+        if len(known) and not _keys_are_content(task):
+            now = additive.hashes(self.state, task.select(known))
+            pooled[known] |= now != self.ledger.contents[places[which[known]]]
+        return pooled
+
+
+def _keys_are_content(items: Items) -> bool:
+    return not UNITS[items.scenario].is_one_graph

@@ -1,0 +1,193 @@
+"""One lesson, a chunk of data at a time, in one process or in several."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.labels import natural_order
+from ugcl_jax.data.limits import check_classes
+from ugcl_jax.errors import InputError, listing
+from ugcl_jax.estimator import columns, lessons, outliers
+from ugcl_jax.estimator.cluster import Peers
+from ugcl_jax.estimator.forgetting import Replacer
+from ugcl_jax.estimator.history import Account
+from ugcl_jax.estimator.intake import Data, Intake
+from ugcl_jax.estimator.ledger import NOTHING, Ledger
+from ugcl_jax.estimator.lessons import Selection
+from ugcl_jax.estimator.revision import Revision
+from ugcl_jax.graphs.collection import Items
+from ugcl_jax.graphs.labels import Column
+from ugcl_jax.graphs.units import UNITS
+from ugcl_jax.methods.contract import LESSON
+from ugcl_jax.methods.targets import CLASSES
+
+
+@dataclass
+class Lesson:
+    """The processes go in step, and tell each other their labels' hashes, so none counts twice.
+
+    Attributes:
+        edges: whether edge data tells one graph from another.
+        classes: the only labels to teach, if any are named.
+        regression: new targets are numbers.
+    """
+
+    revision: Revision
+    intake: Intake
+    peers: Peers
+    edges: bool
+    classes: set[str] | None
+    regression: bool
+    replacer: Replacer | None
+    _labels: set[str] = field(default_factory=set)
+    _items: Items | None = None
+
+    def teach(self, data: Data, begun: Iterator[Dataset] | None = None) -> None:
+        """Bring the revision to its end. This process may have `begun` to read its share."""
+        self._check()
+        revision, chunks = self.revision, self._chunks(data, begun)
+        self._before = replace(revision)
+        if self.peers.index and revision.state.model is not None:
+            revision.state = revision.additive().emptied(revision.state)
+        while self._round(next(chunks, None)):
+            pass
+        if self.peers.count > 1:
+            self._reduce()
+        self._check_labels()
+        revision.solve(self._items)
+
+    def _check(self) -> None:
+        settings = self.intake.settings
+        if self.regression and not (settings.multi_target or settings.regression):
+            raise InputError("the model's label is a class; for regression, start a new model")
+        if self.peers.count > 1:
+            self.revision.additive("learn with --distributed")
+            if UNITS[settings.scenario].is_one_graph:
+                raise InputError("a network's paths are one graph; leave out --distributed")
+            if self.replacer is not None:
+                raise InputError("--replace works in one process; leave out --distributed")
+
+    def _chunks(self, data: Data, begun: Iterator[Dataset] | None) -> Iterator[Dataset]:
+        """A method that does not add up learns from all its data at once."""
+        adds_up = self.revision.adds_up
+        if begun is None:
+            return self.intake.read(data, self.peers, in_chunks=adds_up)
+        if adds_up:
+            return begun
+        first = next(begun)
+        return iter([first]) if next(begun, None) is None else self._chunks(data, None)
+
+    def _round(self, chunk: Dataset | None) -> bool:
+        """Teach one chunk in each process; false once none has any."""
+        revision, peers, gained = self.revision, self.peers, NOTHING
+        offer = None if chunk is None else self._offer(chunk)
+        selection = None if offer is None else offer[-1](NOTHING)
+        claims = peers.gathered(selection and selection.pairs)
+        if all(claim is None for claim in claims):
+            return False
+        if offer is not None and peers.index:
+            earlier = np.vstack(
+                [NOTHING.pairs, *(c for c in claims[: peers.index] if c is not None)]
+            )
+            selection = offer[-1](Ledger.of(np.unique(earlier, axis=0), {}))
+        takers = [at for at, claim in enumerate(claims) if claim is not None and len(claim)]
+        # The first items fix the encoder, for all processes.
+        founder = takers[0] if takers and revision.state.model is None and peers.count > 1 else None
+        if founder is not None and founder != peers.index:
+            revision.state = peers.from_process(founder, None)
+        if offer is not None and selection is not None:
+            gained = self._add(offer[0], offer[1], selection)
+        if founder == peers.index:
+            peers.from_process(founder, revision.additive().emptied(revision.state))
+        for rows in peers.gathered(tuple(gained)):
+            revision.ledger = revision.ledger.joined(Ledger(*rows))
+        return True
+
+    def _offer(self, chunk: Dataset) -> tuple[Dataset, np.ndarray, Callable[[Ledger], Selection]]:
+        """The labelled chunk, its keys, and what it teaches beside other processes' claims."""
+        revision, account = self.revision, self.revision.account
+        dataset, earlier = self.intake.labelled(chunk), self.intake.earlier
+        if column := account.notes.get("label"):
+            earlier = earlier._replace(labels=(column, *earlier.labels))
+        columns.check_lesson(dataset, earlier)
+        if dataset.targets and self.classes is not None:
+            raise InputError("--classes has no meaning for named targets; leave it out")
+        account.read(dataset)
+        self._items = dataset.items()
+        dataset = self._without_known_fields(dataset)
+        given = self.intake.columns(dataset, revision.state.classes, self.regression)
+        if self.classes is not None or not (dataset.targets or self.intake.settings.regression):
+            self._labels |= set(dataset.labels.tolist()) - {""}
+        if not (dataset.targets or self.intake.settings.regression):
+            check_classes(np.array(list(self._labels), object), dataset.name, self.intake.options)
+        keys = lessons.item_keys(dataset, self.edges)
+        if self.replacer is not None:
+            is_stuck = self.replacer.cleared(dataset, given, keys, self.classes)
+            given = {
+                n: Column(np.where(is_stuck, "", c.labels), c.is_numeric) for n, c in given.items()
+            }
+            account.counts["unlabelled"] -= int(is_stuck.sum())
+
+        def selected(claimed: Ledger) -> Selection:
+            taught = revision.ledger.joined(claimed) if len(claimed.keys) else revision.ledger
+            return lessons.select(dataset, given, keys, taught, self._before.ledger, self.classes)
+
+        return dataset, keys, selected
+
+    def _without_known_fields(self, dataset: Dataset) -> Dataset:
+        before, blank = self._before, int(np.sum(dataset.labels == ""))
+        if dataset.presumed is not None and dataset.presumed.any() and before.state.classes:
+            asked = dataset.items().select(dataset.presumed).unlabelled()
+            scores = np.asarray(before.build().score(before.state, asked))
+            guesses = CLASSES.decode(scores, before.state.classes)[0]
+            dataset = lessons.without_known_fields(dataset, guesses)
+        recognised = int(np.sum(dataset.labels == "")) - blank
+        self.revision.account.counts.update(recognised=recognised, unlabelled=-recognised)
+        return dataset
+
+    def _add(self, dataset: Dataset, keys: np.ndarray, selection: Selection) -> Ledger:
+        revision = self.revision
+        revision.account.counts.update(selection.counts)
+        advice = "teach the new one with --replace" if revision.adds_up else "teach a new model"
+        if self.replacer is not None:
+            advice = "give only one in a lesson with --replace"
+        lessons.warn_of_second_labels(dataset, selection, advice)
+        if not len(selection.pairs):
+            return NOTHING
+        # A buffer of stored items has no use for ids, and would save them.
+        ids = None if revision.build().novelty is None else lessons.distinct_ids(dataset)
+        items: Items = replace(dataset.items(), ids=ids)
+        task = items.select(np.any([c.labels != "" for c in selection.columns.values()], axis=0))
+        outliers.warn_of_other_units(dataset, task, revision.state.model)
+        gained = revision.add(items, keys, selection)
+        outliers.warn_of_outlying_cells(dataset, task, revision.state.model)
+        return gained
+
+    def _reduce(self) -> None:
+        """Give every process the statistics and the account of all."""
+        revision, peers, own = self.revision, self.peers, self.revision.state
+        shares = peers.gathered((vars(revision.account), self._labels, LESSON in own.extras))
+        revision.account, revision.state = Account(), self._before.state
+        for index, (account, labels, has_learnt) in enumerate(shares):
+            revision.account.add(Account(**account))
+            self._labels |= labels
+            if has_learnt:
+                state = peers.from_process(index, own if index == peers.index else None)
+                is_first = not index or revision.state.model is None
+                revision.state = (
+                    state if is_first else revision.additive().merged(revision.state, state)
+                )
+
+    def _check_labels(self) -> None:
+        account = self.revision.account
+        for name in natural_order((self.classes or set()) - self._labels):
+            listed = listing(natural_order(self._labels)) or "no label"
+            raise InputError(f"--classes: {account.name} has no {name!r}; it has {listed}")
+        if not any(account.counts[key] for key in ("learnt", "skipped", "changed")):
+            flag = "--target" if self.intake.settings.multi_target else "--label"
+            raise InputError(
+                f"{account.name} has no labelled item to train on; check its labels and any split "
+                f"column, or name the label column with {flag}"
+            )
