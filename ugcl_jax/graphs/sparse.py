@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.sparse import BCSR
 
+MOST_MESSAGES = 2**26
+"""The most cells of edges by width that are made at once. More are made a chunk at a time."""
+
 
 class Ordering(NamedTuple):
     """What the CPU's CSR kernel needs to know of a matrix whose entries are sorted by row.
@@ -59,9 +62,37 @@ def entry_dots(matrix: SparseMatrix, left: jax.Array, right: jax.Array) -> jax.A
 
 
 def _segment_product(matrix: SparseMatrix, dense: jax.Array) -> jax.Array:
-    messages = matrix.values[:, None] * dense[matrix.columns]
     is_sorted = matrix.ordering is not None
-    return jax.ops.segment_sum(messages, matrix.rows, matrix.shape[0], indices_are_sorted=is_sorted)
+
+    def added(sums: jax.Array, entries: Any) -> tuple[jax.Array, None]:
+        rows, columns, values = entries
+        messages = values[:, None] * dense[columns]
+        return sums.at[rows].add(messages, indices_are_sorted=is_sorted, mode="drop"), None
+
+    if (chunks := _in_chunks(matrix, dense.shape[1])) is None:
+        messages = matrix.values[:, None] * dense[matrix.columns]
+        return jax.ops.segment_sum(
+            messages, matrix.rows, matrix.shape[0], indices_are_sorted=is_sorted
+        )
+    zeros = jnp.zeros((matrix.shape[0], dense.shape[1]), jnp.result_type(matrix.values, dense))
+    # Without the checkpoint, reverse mode would store every chunk's messages.
+    return jax.lax.scan(jax.checkpoint(added), zeros, chunks)[0]
+
+
+def _in_chunks(matrix: SparseMatrix, width: int) -> tuple[jax.Array, ...] | None:
+    """The rows, columns and values, stacked in equal chunks; None if one chunk holds them all.
+
+    The entries that fill the last chunk lie in a row past the end.
+    """
+    size = len(matrix.rows)
+    count = -(-size // max(MOST_MESSAGES // max(width, 1), 1))
+    if count <= 1:
+        return None
+    parts = (matrix.rows, matrix.shape[0]), (matrix.columns, 0), (matrix.values, 0)
+    return tuple(
+        jnp.pad(part, (0, -size % count), constant_values=spare).reshape(count, -1)
+        for part, spare in parts
+    )
 
 
 def _csr_product(matrix: SparseMatrix, dense: jax.Array) -> jax.Array:
@@ -91,7 +122,13 @@ def _product_backward(transpose: bool, saved: Any, cotangent: jax.Array) -> tupl
 
 
 def _dots(matrix: SparseMatrix, left: jax.Array, right: jax.Array) -> jax.Array:
-    return (left[matrix.rows] * right[matrix.columns]).sum(axis=1)
+    def dots(entries: Any) -> jax.Array:
+        return (left[entries[0]] * right[entries[1]]).sum(axis=1)
+
+    if (chunks := _in_chunks(matrix, left.shape[1])) is None:
+        return dots((matrix.rows, matrix.columns))
+    left, right = jnp.asarray(left), jnp.asarray(right)
+    return jax.lax.map(jax.checkpoint(dots), chunks[:2]).ravel()[: len(matrix.rows)]
 
 
 def _dots_backward(saved: Any, cotangent: jax.Array) -> tuple[Any, ...]:

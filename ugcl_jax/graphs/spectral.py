@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ugcl_jax.graphs.batching import batches
+from ugcl_jax.graphs.chunks import is_one_large_graph, on_device
 from ugcl_jax.graphs.collection import GraphSet
 from ugcl_jax.graphs.padded import GraphsTuple, Plan, adjacency, node_count, node_owners
 from ugcl_jax.graphs.sparse import multiply
@@ -70,6 +71,8 @@ def radius_bounds(graphs: GraphSet) -> np.ndarray:
 
 def largest_radius(graphs: GraphSet) -> float:
     """The largest `spectral_radius` among host graphs, trying only those whose bound allows it."""
+    if is_one_large_graph(graphs):
+        return float(spectral_radius(*on_device(graphs.bare()))[0])
     bounds, largest = radius_bounds(graphs), 0.0
     for members, packed in batches(graphs.bare(), order=np.argsort(-bounds, kind="stable")):
         if bounds[members[0]] < largest:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ugcl_jax.graphs.collection import GraphSet
 from ugcl_jax.graphs.padded import GraphsTuple, Plan
@@ -53,6 +54,13 @@ class FrozenEncoder(ABC):
         self, params: Any, graph: GraphsTuple, plan: Plan | None = None, counts: Any = None
     ) -> Encoded:
         """Jittable. For a quotient graph, (N,) `counts` say how many nodes each one stands for."""
+
+    def apply_in_chunks(self, params: Any, graph: GraphSet, nodes: np.ndarray) -> Encoded | None:
+        """What `apply` gives for some `nodes` of one large host graph, in less memory.
+
+        None if the encoder has no such way.
+        """
+        return None
 
 
 def pooled(

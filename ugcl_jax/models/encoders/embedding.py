@@ -15,6 +15,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from ugcl_jax.graphs.batching import Packed, batches, fill
+from ugcl_jax.graphs.chunks import is_one_large_graph
 from ugcl_jax.graphs.collection import GraphSet, Items, take_rows
 from ugcl_jax.graphs.compiling import quick_jit
 from ugcl_jax.graphs.devices import over_shards, place, shard_count, whole
@@ -56,7 +57,9 @@ class Embedder:
         items = replace(items, graphs=as_read_by(self.encoder, items.graphs)).compact()
         if items.are_graphs:
             return self._of_graphs(params, items)
-        vectors, status = encode(self.encoder, params, items.graphs, self._mesh, items.index)
+        nodes, places = np.unique(items.index, return_inverse=True)
+        vectors, status = encode(self.encoder, params, items.graphs, self._mesh, nodes)
+        vectors = vectors if np.array_equal(nodes, items.index) else vectors[places]
         # Saved models have ordered their samples by hashes that leave out edge kinds.
         known = replace(items, graphs=replace(items.graphs, edge_kinds=None))
         return Embedded(vectors, status[items.owners], UNITS[items.scenario].hashes(known))
@@ -102,6 +105,9 @@ def encode(
     nodes: np.ndarray | None = None,
 ) -> Encoded:
     """A vector for each of `nodes`, or else for each graph; and the status of each graph."""
+    is_large = is_one_large_graph(graphs)
+    if nodes is not None and is_large and (found := encoder.apply_in_chunks(params, graphs, nodes)):
+        return found
     wanted = np.arange(len(graphs)) if nodes is None else nodes
     counts = None
     if nodes is None and encoder.quotient_above is not None:

@@ -4,13 +4,16 @@ Their constants were chosen on the validation items of a dozen data sets at once
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ugcl_jax.graphs.chunks import on_device
 from ugcl_jax.graphs.collection import GraphSet
+from ugcl_jax.graphs.compiling import quick_jit
 from ugcl_jax.graphs.cycles import LARGEST_COUNTED, cycle_counts
 from ugcl_jax.graphs.padded import GraphsTuple, Plan, adjacency, project, row_sums
 from ugcl_jax.graphs.pooling import sum_pool
@@ -28,6 +31,10 @@ LEAST_SHARED = 2e-3
 
 PLAIN_COLUMNS = 96
 """Up to so many features are also pooled as they are; more are first projected to this width."""
+
+CHUNK_CELLS = 2**24
+LEAST_COLUMNS = 32
+"""A large graph is diffused so many cells at a time, but in no fewer columns, which is slow."""
 
 
 @dataclass(frozen=True)
@@ -129,15 +136,28 @@ class DiffusionFeatures(FrozenEncoder):
     def apply(
         self, params: Params, graph: GraphsTuple, plan: Plan | None = None, counts: Any = None
     ) -> Encoded:
-        links, restart = adjacency(graph, plan), params["restart"]
-        degrees = row_sums(links)
         own = project(graph.nodes, params["kernel"])
         own *= _inverse_lengths(params, own)
+        return _rectified(params, graph, _diffused(self.steps, params["restart"], graph, plan, own))
 
-        def spread(step: int, states: jax.Array) -> jax.Array:
-            return (1 - restart) * propagate(links, states, degrees) + restart * own
-
-        return _rectified(params, graph, jax.lax.fori_loop(0, self.steps, spread, own))
+    def apply_in_chunks(self, params: Params, graph: GraphSet, nodes: np.ndarray) -> Encoded:
+        """Columns diffuse apart. They meet only in the rows' lengths, before and afterwards."""
+        (whole, plan), kernel = on_device(graph), params["kernel"]
+        width, step = kernel.shape[1], max(CHUNK_CELLS // graph.node_count, LEAST_COLUMNS)
+        spans = [slice(start, start + step) for start in range(0, width, step)]
+        scales = jnp.ones((graph.node_count, 1), jnp.float32)
+        if params["is_bag"] > 0:
+            squares = sum(_projected_squares(whole.nodes, kernel[:, span]) for span in spans)
+            scales = _inverse_roots(params, squares / width)
+        vectors, given = np.empty((len(nodes), width), np.float32), (whole, plan, scales, nodes)
+        for span in spans:
+            columns = _diffused_columns(self.steps, params["restart"], kernel[:, span], *given)
+            vectors[:, span] = columns
+        if params["is_bag"] > 0:
+            squares = np.einsum("nh,nh->n", vectors, vectors)[:, None]
+            vectors *= np.asarray(_inverse_roots(params, squares / width))
+        vectors += np.asarray(params["bias"])
+        return Encoded(np.maximum(vectors, 0, out=vectors), np.zeros(1, int))
 
 
 @dataclass(frozen=True)
@@ -192,8 +212,43 @@ def _projection(rng: np.random.Generator, graphs: GraphSet, width: int) -> Param
     )
 
 
+def _diffused(
+    steps: int, restart: Any, graph: GraphsTuple, plan: Plan | None, own: jax.Array
+) -> jax.Array:
+    links = adjacency(graph, plan)
+    degrees = row_sums(links)
+
+    def spread(step: int, states: jax.Array) -> jax.Array:
+        return (1 - restart) * propagate(links, states, degrees) + restart * own
+
+    return jax.lax.fori_loop(0, steps, spread, own)
+
+
+@partial(quick_jit, static_argnums=0)
+def _diffused_columns(
+    steps: int,
+    restart: jax.Array,
+    kernel: jax.Array,
+    graph: GraphsTuple,
+    plan: Plan,
+    scales: jax.Array,
+    nodes: jax.Array,
+) -> jax.Array:
+    with jax.default_matmul_precision("float32"):
+        return _diffused(steps, restart, graph, plan, scales * project(graph.nodes, kernel))[nodes]
+
+
+@quick_jit
+def _projected_squares(features: Any, kernel: jax.Array) -> jax.Array:
+    with jax.default_matmul_precision("float32"):
+        return jnp.square(project(features, kernel)).sum(axis=1, keepdims=True)
+
+
 def _inverse_lengths(params: Params, states: jax.Array) -> jax.Array:
-    squares = jnp.einsum("nh,nh->n", states, states)[:, None] / states.shape[1]
+    return _inverse_roots(params, jnp.einsum("nh,nh->n", states, states)[:, None] / states.shape[1])
+
+
+def _inverse_roots(params: Params, squares: Any) -> jax.Array:
     return jnp.where((params["is_bag"] > 0) & (squares > 0), jax.lax.rsqrt(squares), 1)
 
 

@@ -6,10 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from ugcl_jax.graphs.chunks import on_device
 from ugcl_jax.graphs.collection import GraphSet
 from ugcl_jax.graphs.padded import GraphsTuple, Plan
 from ugcl_jax.graphs.spectral import largest_radius, spectral_radius
 from ugcl_jax.models.encoders.contract import Encoded, FrozenEncoder, pooled
+from ugcl_jax.models.encoders.large_reservoir import settled_in_chunks
 from ugcl_jax.models.encoders.reservoir import Reservoir
 from ugcl_jax.models.params import Params
 
@@ -54,3 +56,12 @@ class ReservoirEncoder(FrozenEncoder):
         if self.pooling is None:
             return Encoded(states, status)
         return Encoded(pooled(self.pooling, graph, states, plan, counts), status)
+
+    def apply_in_chunks(self, params: Params, graph: GraphSet, nodes: np.ndarray) -> Encoded | None:
+        # A user's subclass may have other equations.
+        if self.pooling is not None or type(self.reservoir) is not Reservoir:
+            return None
+        links = on_device(graph.bare())
+        radius = float(spectral_radius(*links)[0] if self.own_radius else params["radius"])
+        states, _, status = settled_in_chunks(self.reservoir, params, graph, links, radius)
+        return Encoded(np.asarray(states)[nodes], status)

@@ -1,6 +1,7 @@
 """One target's outputs in one graph, from the nodes' own opinions and the taught labels."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from ugcl_jax.methods.views.network import spreading
 from ugcl_jax.methods.views.network.spreading import LABEL_LOGITS, PATTERN, Spread, at_hops
 from ugcl_jax.methods.views.network.taught_nodes import label_table
-from ugcl_jax.methods.views.panel import Panel, Solved, mixed, target_in
+from ugcl_jax.methods.views.panel import Panel, Solved, target_in
 from ugcl_jax.models.params import Params
 from ugcl_jax.models.readouts.moments import array_module
 
@@ -36,13 +37,23 @@ class NetworkOutputs:
 
     def of(self, wanted: Any) -> Any:
         """A node that no taught label reaches has weights that were chosen without any."""
-        opinions, mixes = self._smoothed(self.own, wanted), self.part["mixes"]
-        outputs = mixed(mixes["features"], opinions)
+        mixes = self.part["mixes"]
+
+        def smoothed(weights: Params) -> Any:
+            return spreading.smoothed_mix(self.spread, self.own, weights, self.hops, wanted)
+
         if self.nodes is None:
+            return smoothed(mixes["features"])
+        # Each opinion is as large as the outputs, so they are added up as they come.
+        outputs, is_reached = smoothed(mixes["all"]), False
+        for name, opinion, arrives in self._heard(self.nodes, wanted):
+            outputs += mixes["all"][name] * opinion
+            is_reached |= arrives
+            del opinion
+        xp = array_module(outputs)
+        if xp is np and np.all(is_reached):
             return outputs
-        heard, is_reached = self._heard(self.own, self.nodes, wanted)
-        with_labels = mixed(mixes["all"], opinions | heard)
-        return array_module(outputs).where(is_reached, with_labels, outputs)
+        return xp.where(is_reached, outputs, smoothed(mixes["features"]))
 
     def mixes(
         self, panel: Panel, solved: Solved, probes: np.ndarray, taught: int
@@ -54,54 +65,72 @@ class NetworkOutputs:
         folds = np.array_split(np.arange(len(probes)), max(-(-FOLDS * len(probes) // taught), 1))
         if self.nodes is None:
             # With no label kept, what the views have learnt of a node's neighbours stands in.
-            parts = (self._smoothed(self._left_out(solved, probes, f), probes[f]) for f in folds)
-            opinions = _joined(parts)
+            opinions = _joined(self._smoothed_without(solved, probes, fold) for fold in folds)
         else:
-            own = self._left_out(solved, probes, slice(None))
-            opinions = self._smoothed(own, probes)
+            opinions = self._smoothed_without(solved, probes, slice(None))
         usual = dict.fromkeys(opinions, 1 / len(opinions))
         mixes = {"features": panel.mix(solved, opinions, usual)}
         if self.nodes is not None:
-            shown = (np.where(np.isin(self.nodes, probes[f]), -1, self.nodes) for f in folds)
-            each = zip(shown, folds, strict=True)
-            opinions |= _joined(self._heard(own, nodes, probes[f])[0] for nodes, f in each)
+            with self._left_out(solved, probes, slice(None)):
+                opinions |= _joined(self._heard_without(probes[fold]) for fold in folds)
             hops = range(1, self.label_hops + 1)
             usual = dict.fromkeys(opinions, 0.0) | usual
             usual |= {at_hops("labels", hop): 1 / len(hops) for hop in hops}
             mixes["all"] = panel.mix(solved, opinions, usual)
         return mixes, opinions
 
-    def _left_out(self, solved: Solved, probes: np.ndarray, chosen: Any) -> dict[str, Any]:
-        """The own opinions, where the `chosen` probes have those from without themselves."""
-        own = {name: values.copy() for name, values in self.own.items()}
-        for name, values in own.items():
-            values[probes[chosen]] = solved.opinions[name][chosen]
-        return own
+    @contextmanager
+    def _left_out(self, solved: Solved, probes: np.ndarray, chosen: Any) -> Iterator[None]:
+        """Meanwhile, the `chosen` probes have their own opinions from without themselves.
 
-    def _smoothed(self, own: dict[str, Any], wanted: Any) -> dict[str, Any]:
-        smoothed = spreading.smoothed(self.spread, own, self.hops)
-        return {name: values[wanted] for name, values in smoothed}
+        They are swapped in place, as a copy of all nodes' opinions would double the memory.
+        """
+        nodes = probes[chosen]
+        before = {name: values[nodes] for name, values in self.own.items()}
+        try:
+            for name, values in self.own.items():
+                values[nodes] = solved.opinions[name][chosen]
+            yield
+        finally:
+            for name, values in self.own.items():
+                values[nodes] = before[name]
 
-    def _heard(self, own: dict[str, Any], nodes: Any, wanted: Any) -> tuple[dict[str, Any], Any]:
-        """What the labels at `nodes` say of the `wanted` ones, and whether any arrives."""
+    def _smoothed_without(self, solved: Solved, probes: np.ndarray, chosen: Any) -> dict[str, Any]:
+        opinions: dict[str, Any] = {}
+        with self._left_out(solved, probes, chosen):
+            for name, values in self.own.items():
+                opinions.update(
+                    spreading.smoothed(self.spread, name, values, self.hops, probes[chosen])
+                )
+        return opinions
+
+    def _heard_without(self, hidden: np.ndarray) -> dict[str, Any]:
+        shown = np.where(np.isin(self.nodes, hidden), -1, self.nodes)
+        return {name: opinion for name, opinion, _ in self._heard(shown, hidden)}
+
+    def _heard(self, nodes: Any, wanted: Any) -> Iterator[tuple[str, Any, Any]]:
+        """By view, what the labels at `nodes` say of the `wanted` ones, and whether any arrives."""
+        is_numeric, (goals, masses) = target_in(self.part).is_numeric, self._labels_at(nodes)
+        for name, means, arrives in spreading.spread_labels(
+            self.spread, goals, masses, self.part["taught"]["density"], self.label_hops, wanted
+        ):
+            if not is_numeric:
+                means -= means.mean(axis=1, keepdims=True)
+                means *= LABEL_LOGITS
+            yield name, means, arrives
+            del means
+        if not is_numeric:
+            yield PATTERN, spreading.label_pattern(self.spread, goals, self.own, wanted), False
+
+    def _labels_at(self, nodes: Any) -> tuple[Any, Any]:
+        """(N, C) each node's mean label or zeros, and (N, 1) how much that weighs."""
         taught, target = self.part["taught"], target_in(self.part)
-        logits: Any = sum(own.values()) / len(own)
-        goals = target.goals(taught["codes"], logits.shape[1]) - self.part.get("baseline", 0)
+        count, width = next(iter(self.own.values())).shape
+        goals = target.goals(taught["codes"], width) - self.part.get("baseline", 0)
         masses = taught["masses"][target.groups(taught["codes"])][:, None]
         xp = array_module(goals, masses)
-        table = label_table(nodes, xp.hstack([goals, masses, xp.ones_like(masses)]), len(logits))
-        table = table / xp.maximum(table[:, -1:], 1)
-        goals, masses = table[:, :-2], table[:, -2:-1]
-        opinions, is_reached = {}, False
-        for name, means, arrives in spreading.spread_labels(
-            self.spread, goals, masses, taught["density"], self.label_hops
-        ):
-            opinions[name], is_reached = means[wanted], is_reached | arrives[wanted]
-        if not target.is_numeric:
-            centred = {name: v - v.mean(axis=1, keepdims=True) for name, v in opinions.items()}
-            opinions = {name: LABEL_LOGITS * values for name, values in centred.items()}
-            opinions[PATTERN] = spreading.label_pattern(self.spread, goals, logits)[wanted]
-        return opinions, is_reached
+        copies = xp.maximum(label_table(nodes, xp.ones_like(masses), count), 1)
+        return label_table(nodes, goals, count) / copies, label_table(nodes, masses, count) / copies
 
 
 def _joined(parts: Iterator[dict[str, Any]]) -> dict[str, Any]:

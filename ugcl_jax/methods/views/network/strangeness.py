@@ -1,8 +1,11 @@
 """How unlike the taught nodes a node and its surroundings are."""
 
+from collections.abc import Callable
+
 import numpy as np
 from scipy import sparse
 
+from ugcl_jax.graphs.chunks import links_from_others
 from ugcl_jax.graphs.collection import GraphSet
 
 
@@ -17,7 +20,7 @@ def strangeness(
     around = _Neighbours(graphs)
     taught = is_taught - around.mean(is_taught.astype(np.float64))[usual].mean()
     near = around.mean(taught)
-    far = around.mean(near) - around.returning * taught
+    far = around.mean(near) - around.returning() * taught
     wider = around.mean(around.mean(distances - distances[usual].mean()))
     signs = np.stack([distances, wider, -near, -far])
     spreads = signs[:, usual].std(axis=1, keepdims=True)
@@ -26,17 +29,28 @@ def strangeness(
 
 
 class _Neighbours:
-    """Means over each node's neighbours, by edge weight and on the host.
-
-    Attributes:
-        returning: (N,) a node's own share in the mean of its neighbours' means.
-    """
+    """Means over each node's other neighbours, by edge weight, on the host and in chunks."""
 
     def __init__(self, graphs: GraphSet) -> None:
-        links = graphs.adjacency - sparse.diags_array(graphs.adjacency.diagonal())
-        self._means = sparse.diags_array(1 / np.maximum(links.sum(axis=1), 1e-30)) @ links
-        self.returning = self._means.multiply(self._means.T).sum(axis=1)
+        self._graphs = graphs
+        degrees = self._by_node(lambda span, links: links.sum(axis=1))
+        self._shares = 1 / np.maximum(degrees, 1e-30)
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         """Of (N,) `values`; 0 for a node without neighbours."""
-        return self._means @ values
+        return self._shares * self._by_node(lambda span, links: links @ values)
+
+    def returning(self) -> np.ndarray:
+        """(N,) a node's own share in the mean of its neighbours' means."""
+        backwards = self._graphs.adjacency.T.tocsr()
+
+        def there_and_back(span: slice, links: sparse.csr_array) -> np.ndarray:
+            return links.astype(np.float64).multiply(backwards[span]) @ self._shares
+
+        return self._shares * self._by_node(there_and_back)
+
+    def _by_node(self, reduce: Callable[[slice, sparse.csr_array], np.ndarray]) -> np.ndarray:
+        results = np.zeros(self._graphs.node_count)
+        for span, links in links_from_others(self._graphs, np.arange(len(results))):
+            results[span] = reduce(span, links)
+        return results

@@ -4,13 +4,15 @@ A node is known by its id, so its features may change. But ids, such as row numb
 networks, so the taught nodes together must also have kept their neighbours or their features.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from ugcl_jax.errors import notify
-from ugcl_jax.graphs.collection import Items
+from ugcl_jax.graphs.chunks import links_from_others, row_chunks
+from ugcl_jax.graphs.collection import Features, Items
 from ugcl_jax.graphs.hashing import mix, mix32, run_sums
 from ugcl_jax.methods.views.keeping import positions
 from ugcl_jax.models.params import Params, as_float32
@@ -45,7 +47,7 @@ class Roll(NamedTuple):
 
 def node_hashes(items: Items, nodes: np.ndarray) -> np.ndarray:
     """A hash of each of `nodes`, from its id, or else its number, and its features."""
-    return _keys(items)[nodes] | _signatures(items.graphs.features[nodes]) & FEATURE_BITS
+    return _keys(items)[nodes] | _signatures_at(items.graphs.features, nodes) & FEATURE_BITS
 
 
 def has_ids(items: Items) -> bool:
@@ -59,13 +61,14 @@ def located(roll: Roll, items: Items) -> np.ndarray:
     places = positions(keys[order], roll.keys)
     rows = np.flatnonzero(places >= 0)
     nodes, found = order[places[rows]], np.full(len(roll.keys), -1)
-    is_alike = _signatures(items.graphs.features[nodes]) == roll.signatures[rows]
+    is_alike = _signatures_at(items.graphs.features, nodes) == roll.signatures[rows]
     votes = np.flatnonzero(np.isin(roll.anchors[rows], keys))
     if len(votes) < LEAST_VOTES:
         found[rows[is_alike]] = nodes[is_alike]
         return found
-    owners, neighbours = _neighbours(items, nodes[votes])
-    is_linked = np.bincount(owners, neighbours == roll.anchors[rows[votes]][owners], len(votes)) > 0
+    anchors, is_linked = roll.anchors[rows[votes]], np.zeros(len(votes), bool)
+    for owners, neighbours in _neighbours(items, nodes[votes]):
+        is_linked[owners[neighbours == anchors[owners]]] = True
     chance = np.square(np.unique(roll.signatures[rows], return_counts=True)[1] / len(rows)).sum()
     if is_linked.mean() > 0.5 or (chance < 0.9 and is_alike.mean() > (1 + chance) / 2):
         found[rows] = nodes
@@ -87,10 +90,11 @@ def with_lesson(roll: Roll | None, task: Items) -> tuple[Roll, np.ndarray]:
         found = located(roll, task)
         nodes = np.r_[nodes, found[found >= 0]]
         parts.append([column[~np.isin(roll.keys, keys)] for column in roll])
-    nodes, (owners, neighbours) = np.unique(nodes), _neighbours(task, np.unique(nodes))
+    nodes = np.unique(nodes)
     anchors = np.full(len(nodes), NO_ANCHOR)
-    np.minimum.at(anchors, owners, neighbours)
-    parts.append([keys[nodes], anchors, nodes, _signatures(task.graphs.features[nodes])])
+    for owners, neighbours in _neighbours(task, nodes):
+        np.minimum.at(anchors, owners, neighbours)
+    parts.append([keys[nodes], anchors, nodes, _signatures_at(task.graphs.features, nodes)])
     joined = Roll._make(map(np.concatenate, zip(*parts, strict=True)))
     order = np.unique(joined.keys, return_index=True)[1]
     found = np.r_[np.full(len(joined.keys) - len(nodes), -1), nodes]
@@ -108,7 +112,9 @@ def registered(taught: Params, features: Any) -> Any:
 
     That is a node's old number if most still have their features there, or else their only row.
     """
-    xp, now = array_module(taught, features), _signatures(features)
+    xp, is_on_host = array_module(taught, features), array_module(features) is np
+    every = np.arange(features.shape[0])
+    now = _signatures_at(features, every) if is_on_host else _signatures(features)
     high, low = taught["signatures"].astype(np.uint32)
     then, numbers, last = high << 16 | low, taught["numbers"].astype(np.int32), len(now) - 1
     order = xp.argsort(now)
@@ -133,12 +139,20 @@ def _keys(items: Items) -> np.ndarray:
     return keys & ~FEATURE_BITS
 
 
-def _neighbours(items: Items, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each edge into `nodes` but self-loops, its place among them and its sender's key."""
-    links = items.graphs.adjacency[nodes]
-    owners = np.repeat(np.arange(len(nodes)), np.diff(links.indptr))
-    is_other = links.indices != nodes[owners]
-    return owners[is_other], _keys(items)[links.indices[is_other]]
+def _neighbours(items: Items, nodes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """In chunks, for each edge from another node: its place among `nodes`, and its sender's key."""
+    keys = _keys(items)
+    for span, links in links_from_others(items.graphs, nodes):
+        owners = np.repeat(np.arange(span.start, span.stop), np.diff(links.indptr))
+        yield owners, keys[links.indices]
+
+
+def _signatures_at(features: Features, nodes: np.ndarray) -> np.ndarray:
+    signatures = np.zeros(len(nodes), np.uint32)
+    # The -1 of a node that was not found is the last row, also among sparse ones.
+    for span, rows in row_chunks(features, nodes % max(features.shape[0], 1)):
+        signatures[span] = _signatures(rows)
+    return signatures
 
 
 def _signatures(rows: Any) -> Any:

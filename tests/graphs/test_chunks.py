@@ -1,0 +1,132 @@
+"""Work on one large graph is done in chunks, which change no result."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from generated import random_graphs
+from scipy import sparse
+
+import ugcl_jax as ugcl
+from ugcl_jax.graphs import chunks
+from ugcl_jax.graphs import sparse as products
+from ugcl_jax.graphs.collection import GraphSet
+from ugcl_jax.graphs.padded import adjacency
+from ugcl_jax.methods.views.network import spreading, strangeness
+from ugcl_jax.models.encoders import random_features
+from ugcl_jax.models.encoders.embedding import encode
+from ugcl_jax.models.encoders.random_features import DiffusionFeatures
+from ugcl_jax.models.encoders.reservoir import Status
+from ugcl_jax.models.encoders.reservoir_encoder import ReservoirEncoder
+
+COUNT = 90
+GRAPH = random_graphs([COUNT], directed=True, weighted=True)
+BAGS = replace(GRAPH, features=sparse.csr_array(np.maximum(GRAPH.features - 0.5, 0)))
+LONELY = GraphSet.from_edges(GRAPH.features, [], [])
+
+
+def use_small_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_NODES", 32)
+    monkeypatch.setattr(chunks, "CHUNK_ENTRIES", 25)
+    monkeypatch.setattr(random_features, "CHUNK_CELLS", 8 * COUNT)
+    monkeypatch.setattr(random_features, "LEAST_COLUMNS", 1)
+
+
+def largest_array(jaxpr):
+    sizes = [variable.aval.size for step in jaxpr.eqns for variable in step.outvars]
+    inner = [
+        part
+        for step in jaxpr.eqns
+        for value in step.params.values()
+        for part in (value if isinstance(value, tuple) else [value])
+        if hasattr(part, "eqns")
+    ]
+    return max([0, *sizes, *map(largest_array, inner)])
+
+
+@pytest.mark.parametrize("planned", [False, True])
+def test_no_product_or_gradient_holds_edges_by_width(monkeypatch, planned):
+    graph, plan = chunks.on_device(random_graphs([COUNT], weighted=True))
+    links = adjacency(graph, plan if planned else None)
+    states = np.random.default_rng(0).normal(size=(COUNT, 16)).astype("f")
+
+    def loss(values, states):
+        return (products.multiply(replace(links, values=values), states) ** 2).sum()
+
+    monkeypatch.setattr(products, "MOST_MESSAGES", 50 * 16)
+    traced = jax.jit(jax.grad(loss, (0, 1))).trace(links.values, states)
+    # A planned product's jaxpr holds the path of accelerators too.
+    assert largest_array(traced.jaxpr) == states.size < len(links.values) * 16 / 3
+    by_values, by_states = traced.lower().compile()(links.values, states)
+    dense = np.asarray(links.dense())
+    pulled = 2 * dense @ states
+    np.testing.assert_allclose(by_states, dense.T @ pulled, 1e-4, 1e-3)
+    np.testing.assert_allclose(
+        by_values, (pulled @ states.T)[links.rows, links.columns], 1e-4, 1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("encoder", "graph", "status"),
+    [
+        (DiffusionFeatures(20), GRAPH, Status.CONVERGED),
+        (DiffusionFeatures(16), BAGS, Status.CONVERGED),
+        (ReservoirEncoder(ugcl.Reservoir(8), None), GRAPH, Status.CONVERGED),
+        (ReservoirEncoder(ugcl.Reservoir(8), None), LONELY, Status.CONVERGED),
+        (ReservoirEncoder(ugcl.Reservoir(8, max_steps=3), None, True), BAGS, Status.OUT_OF_STEPS),
+    ],
+    ids=["diffusion", "diffusion of words", "reservoir", "no edges", "unsettled reservoir"],
+)
+def test_a_graph_is_encoded_alike_in_chunks(monkeypatch, encoder, graph, status):
+    nodes, key = np.arange(COUNT)[::-2], jax.random.key(0)
+    whole = encode(encoder, encoder.fit(key, graph), graph, nodes=nodes)
+    use_small_chunks(monkeypatch)
+    monkeypatch.delattr("ugcl_jax.models.encoders.embedding.batches")
+    chunked = encode(encoder, encoder.fit(key, graph), graph, nodes=nodes)
+    np.testing.assert_allclose(chunked.vectors, whole.vectors, atol=1e-5)
+    assert chunked.status.tolist() == whole.status.tolist() == [status]
+
+
+@pytest.mark.parametrize("graph", [GRAPH, BAGS], ids=["dense", "sparse"])
+def test_the_default_learner_answers_alike_in_chunks(monkeypatch, graph):
+    labels = np.where(GRAPH.features[:, 0] > 0, "a", "b").astype(object)
+    items = ugcl.Items("nodes", graph, np.arange(COUNT), labels, np.arange(COUNT, dtype="u8") << 16)
+    learner = ugcl.make_learner("analytic", "nodes", random_features=8)
+
+    def answers():
+        state = learner.learn(learner.init(0), items.select(np.arange(60)))[0]
+        return state.extras["roll"], learner.score(state, items), learner.novelty(state, items)[0]
+
+    whole = answers()
+    use_small_chunks(monkeypatch)
+    jax.tree.map(np.testing.assert_array_equal, answers(), whole)
+
+
+@pytest.mark.parametrize("wanted", [slice(None), np.arange(5, 30), np.arange(COUNT)[::-1]])
+def test_a_mix_is_smoothed_as_its_views_are_one_by_one(monkeypatch, wanted):
+    use_small_chunks(monkeypatch)
+    rng, spread = np.random.default_rng(0), spreading.host_spread(GRAPH)
+    own = {name: rng.normal(size=(COUNT, 3)).astype("f") for name in "ab"}
+    each = [
+        pair for name in own for pair in spreading.smoothed(spread, name, own[name], 2, slice(None))
+    ]
+    weights = {name: np.float32(rng.random()) for name, _ in each}
+    expected = sum(weights[name] * values for name, values in each)[wanted]
+    mixed = spreading.smoothed_mix(spread, own, weights, 2, wanted)
+    np.testing.assert_allclose(mixed, expected, atol=1e-5)
+
+
+def test_means_over_neighbours_leave_out_self_loops(monkeypatch):
+    use_small_chunks(monkeypatch)
+    graph = random_graphs([12], weighted=True)
+    graph = replace(
+        graph, adjacency=graph.adjacency + sparse.eye_array(12, dtype="f", format="csr")
+    )
+    others = graph.adjacency.toarray() * (1 - np.eye(12))
+    means, around = (
+        others / others.sum(1, keepdims=True).clip(1e-30),
+        strangeness._Neighbours(graph),
+    )
+    np.testing.assert_allclose(around.mean(np.arange(12.0)), means @ np.arange(12), 1e-5)
+    np.testing.assert_allclose(around.returning(), np.diag(means @ means), 1e-5)
