@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import tempfile
 import tracemalloc
 import warnings
 
@@ -151,6 +152,12 @@ def test_a_pipe_is_read_once():
     os.close(writing)
     assert [list(c.labels) for c in load_chunks([f"/dev/fd/{reading}"])] == [list("aaaa"), ["b"]]
     os.close(reading)
+
+
+def test_a_temporary_folder_that_fails_is_named_as_the_cause(write, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    with pytest.raises(InputError, match="set TMPDIR"):
+        load(write(MOLECULES))
 
 
 def columns_by_chunk(path, **options):

@@ -99,7 +99,9 @@ def test_a_conflict_names_its_files_and_rows(paths, files, message):
         load(paths(NET | files))
 
 
-def test_an_ignored_column_cannot_conflict(paths):
+def test_unused_columns_cannot_conflict(paths):
+    numbered = {f"{at}_nodes.csv": f"Unnamed: 0,id\n{at},a\n" for at in (1, 2)}
+    assert len(load(paths(NET | numbered))) == 3
     given = paths(NET | {"nodes.csv": "id,age\nb,7\n"})
     assert len(load(given, ReadOptions(ignore=["age"]))) == 3
 

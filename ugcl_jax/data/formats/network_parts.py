@@ -1,7 +1,7 @@
 """One network from several paths, each with some of its nodes, some of its edges, or both."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -14,7 +14,8 @@ from ugcl_jax.data.formats.graph_tables import tables_dataset
 from ugcl_jax.data.joining import joined_name
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.data.tables.headers import folded, matches
+from ugcl_jax.data.tables.columns import headed_columns
+from ugcl_jax.data.tables.headers import folded, matches, named
 from ugcl_jax.data.tables.numerals import is_missing, is_numeric, numbers
 from ugcl_jax.data.tables.table import Table, as_name
 from ugcl_jax.errors import InputError, quoted
@@ -38,7 +39,7 @@ class _Stacked(Table):
     parts: Sequence[Table] = ()
     origins: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
 
-    def places(self, rows: Any, most: int = 10, count: int | None = None) -> str:
+    def places(self, rows: Iterable[int], most: int = 10, count: int | None = None) -> str:
         starts = offsets_of([len(part) for part in self.parts])
         origins = self.origins[np.fromiter(rows, int)]
         owners = np.searchsorted(starts, origins, side="right") - 1
@@ -137,13 +138,9 @@ def _each_node_once(nodes: _Stacked, options: ReadOptions) -> _Stacked:
     """A node that comes again in another part fills in its first row's blanks."""
     ids = nodes.filled_names(nodes.require("node"))
     owners = np.repeat(np.arange(len(nodes.parts)), [len(part) for part in nodes.parts]).tolist()
-    ignored = set(map(folded, options.ignore))
+    ignored = {at for name in options.ignore for at in named(nodes.headers, name)}
     columns = [list(cells) for cells in nodes.columns]
-    used = [
-        (header, cells)
-        for header, cells in zip(nodes.headers, columns, strict=True)
-        if header and folded(header) not in ignored
-    ]
+    used = [(nodes.headers[at], columns[at]) for at in headed_columns(nodes, ignored)]
     first_row: dict[str, int] = {}
     last_owner: dict[int, int] = {}
     kept = []

@@ -7,7 +7,7 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
-from tempfile import SpooledTemporaryFile, gettempdir
+from tempfile import SpooledTemporaryFile
 from typing import Any, TypeVar
 
 from ugcl_jax.errors import InputError
@@ -42,8 +42,8 @@ class _Spool:
             self._file.flush()
         except OSError as error:
             raise InputError(
-                f"a large table needs room in {gettempdir()} while it is read ({error.strerror}); "
-                "free some, or set TMPDIR to another folder"
+                f"a large table needs a temporary file while it is read ({error.strerror}); "
+                "set TMPDIR to a folder that has room"
             ) from None
         return start, len(packed)
 
