@@ -244,7 +244,7 @@ class Model:
         """Write the model to `folder`, which then holds this model or the one before, whole.
 
         Without `overwrite`, it refuses a folder that has changed since this model was loaded from
-        it or saved to it, and one with another program's files or a newer format.
+        it or saved to it, and one whose `model.json` is another program's or of a newer format.
         """
         resolved = {"settings": self._resolved_settings, "architecture": self._architecture}
         write_model(Path(folder), vars(self) | resolved, overwrite)

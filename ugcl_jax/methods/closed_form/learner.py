@@ -104,7 +104,9 @@ class OneLabelLearner(Additive):
             return read_out(model["readout"], self._frozen.apply(model, graph))
 
     def score(self, state: State, items: Items) -> np.ndarray:
-        return read_out(state.model["readout"], self._frozen.embed(state.model, items).vectors)
+        vectors = self._frozen.embed(state.model, items).vectors
+        chunks = np.split(vectors, range(CHUNK, len(vectors), CHUNK))
+        return np.concatenate([read_out(state.model["readout"], chunk) for chunk in chunks])
 
     def _rows(
         self, vectors: np.ndarray, labels: np.ndarray, classes: tuple[str, ...]

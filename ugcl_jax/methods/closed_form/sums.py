@@ -8,8 +8,12 @@ from ugcl_jax.models.readouts.moments import Moments, merge_moments, subtract_mo
 
 Statistics: TypeAlias = dict[str, np.ndarray]
 
-ROUNDING = 1e-10
-"""A sum that has fallen to this share of itself is zero."""
+ROUNDING, ENCODING_NOISE = 1e-13, 1e-6
+"""A sum that has fallen to this share of itself is zero.
+
+The first is float64's. An item that is encoded again differs by float32's, but that larger share
+suits only bounded values, which no mistyped one can dwarf.
+"""
 
 BY_CLASS = "counts", "means", "sums"
 
@@ -25,21 +29,23 @@ def restored(statistics: Statistics) -> Moments:
     return Moments(counts, means, scatter, np.zeros(len(scatter)))
 
 
-def joined_moments(first: Statistics, second: Statistics, sign: int) -> Statistics:
+def joined_moments(
+    first: Statistics, second: Statistics, sign: int, noise: float = ROUNDING
+) -> Statistics:
     """The `stored` moments of both, or with a `sign` of -1, of the first without the second."""
     if sign > 0:
         return stored(merge_moments(restored(first), restored(second)))
     rest = stored(subtract_moments(restored(first), restored(second)))
-    varies = np.diag(rest["scatter"]) > ROUNDING * np.diag(first["scatter"])
+    varies = np.diag(rest["scatter"]) > noise * np.diag(first["scatter"])
     return rest | {
-        "means": without_residue(rest["means"], first["means"]),
+        "means": without_residue(rest["means"], first["means"], noise),
         "scatter": np.where(varies[:, None] & varies, rest["scatter"], 0),
     }
 
 
-def without_residue(rest: np.ndarray, whole: np.ndarray) -> np.ndarray:
+def without_residue(rest: np.ndarray, whole: np.ndarray, noise: float) -> np.ndarray:
     """The `rest` of some sums, with zero where only rounding would show what has left them."""
-    return np.where(np.abs(rest) > ROUNDING * np.abs(whole), rest, 0)
+    return np.where(np.abs(rest) > noise * np.abs(whole), rest, 0)
 
 
 def class_places(classes: tuple[str, ...], wanted: tuple[str, ...]) -> np.ndarray:

@@ -60,6 +60,20 @@ class Pool(NamedTuple):
         """Where each of `hashes` stands, or -1."""
         return positions(self.hashes, hashes)
 
+    def steadied(self, encodings: Encodings, hashes: np.ndarray) -> Encodings:
+        """The `encodings` of K items, with a kept item's own values where only rounding differs.
+
+        Rounding depends on an item's company, and would leave a residue when it is subtracted.
+        """
+        rows, steady = self.rows(hashes), dict(encodings)
+        held = np.flatnonzero(rows >= 0)
+        for name, vectors in encodings.items():
+            if len(held) and not sparse.issparse(vectors):
+                kept, steady[name] = self.encodings[name][rows[held]], np.array(vectors)
+                is_close = np.isclose(vectors[held], kept, rtol=1e-4, atol=1e-4)
+                steady[name][held] = np.where(is_close, kept, vectors[held])
+        return steady
+
     def emptied(self) -> "Pool":
         """With no item, but encodings of the same widths."""
         none = np.zeros(0, int)

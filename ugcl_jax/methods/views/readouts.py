@@ -10,7 +10,14 @@ from scipy import sparse
 
 from ugcl_jax.methods.closed_form.calibration import ShrinkageRange
 from ugcl_jax.methods.closed_form.solving import read_out
-from ugcl_jax.methods.closed_form.sums import Statistics, joined_moments, without_residue
+from ugcl_jax.methods.closed_form.sums import (
+    ENCODING_NOISE,
+    Statistics,
+    joined_moments,
+    restored,
+    stored,
+    without_residue,
+)
 from ugcl_jax.methods.targets import Target
 from ugcl_jax.methods.views.keeping import Examples, evenly
 from ugcl_jax.methods.views.sharing import (
@@ -23,7 +30,7 @@ from ugcl_jax.models.params import Params, as_float32
 from ugcl_jax.models.ranges import with_cells
 from ugcl_jax.models.readouts import kernels, leave_one_out
 from ugcl_jax.models.readouts.leave_one_out import Probes
-from ugcl_jax.models.readouts.moments import array_module, inverse_deviations
+from ugcl_jax.models.readouts.moments import Moments, array_module, inverse_deviations, moments_of
 
 PILOT = 1024
 """A kernel's shrinkage is chosen on so many of the kept items."""
@@ -137,12 +144,10 @@ class Linear(Readout):
         return pooled_sums(vectors)
 
     def joined_shared(self, first: Statistics, second: Statistics, sign: int) -> Statistics:
-        return joined_moments(first, second, sign)
+        return joined_moments(first, second, sign, ENCODING_NOISE)
 
     def solutions(self, evidence: Evidence) -> Solutions:
-        examples, tried = evidence.examples, evidence.examples.take(evidence.usable)
-        held = Probes(evidence.vectors, examples.groups, examples.copies)
-        moments = target_moments(evidence.statistics, evidence.shared, held)
+        tried, moments = evidence.examples.take(evidence.usable), _moments(evidence)
         rows = evidence.target.moment_rows(evidence.vectors[evidence.usable], tried.codes)[0]
         width, factors = evidence.vectors.shape[1], np.ones(len(moments.origin))
         if self.standardise:
@@ -196,7 +201,8 @@ class NaiveBayes(Readout):
         return {"sums": sums.toarray() if sparse.issparse(sums) else sums}
 
     def joined(self, first: Statistics, second: Statistics, sign: int) -> Statistics:
-        return {"sums": without_residue(first["sums"] + sign * second["sums"], first["sums"])}
+        sums = first["sums"] + sign * second["sums"]
+        return {"sums": without_residue(sums, first["sums"], ENCODING_NOISE)}
 
     def solutions(self, evidence: Evidence) -> Solutions:
         sums, tried = evidence.statistics["sums"], evidence.examples.take(evidence.usable)
@@ -319,3 +325,18 @@ def _scaled(scaling: Params, vectors: Any) -> Any:
     if "factors" not in scaling:
         return vectors
     return ((vectors - scaling["centre"]) * scaling["factors"]).clip(-4, 4) * scaling["size"]
+
+
+def _moments(evidence: Evidence) -> Moments:
+    """Of a target's items. If they are few and all kept, the sums are not needed.
+
+    With about as few items as columns, leaving one out magnifies the rounding that forgetting and
+    merging leave in the sums.
+    """
+    examples, vectors, counts = evidence.examples, evidence.vectors, evidence.statistics["counts"]
+    if examples.copies.sum() == counts.sum() <= vectors.shape[1]:
+        each = np.arange(len(vectors)).repeat(examples.copies.astype(int))
+        rows = evidence.target.moment_rows(vectors[each], examples.codes[each])
+        return restored(stored(moments_of(*rows, len(counts))))
+    held = Probes(vectors, examples.groups, examples.copies)
+    return target_moments(evidence.statistics, evidence.shared, held)

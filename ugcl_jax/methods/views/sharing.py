@@ -8,7 +8,13 @@ its other items are taken to scatter as all the items do.
 
 import numpy as np
 
-from ugcl_jax.methods.closed_form.sums import Statistics, restored, stored, without_residue
+from ugcl_jax.methods.closed_form.sums import (
+    ENCODING_NOISE,
+    Statistics,
+    restored,
+    stored,
+    without_residue,
+)
 from ugcl_jax.models.readouts.leave_one_out import Probes
 from ugcl_jax.models.readouts.moments import Moments, moments_of
 
@@ -35,8 +41,8 @@ def joined_class_sums(first: Statistics, second: Statistics, sign: int) -> Stati
     last = first["last"] + sign * (second["last"] + (first["counts"] * shares * gaps[:, -1]) @ gaps)
     return {
         "counts": counts,
-        "means": without_residue(means, first["means"]),
-        "last": without_residue(last, first["last"]),
+        "means": without_residue(means, first["means"], ENCODING_NOISE),
+        "last": without_residue(last, first["last"], ENCODING_NOISE),
     }
 
 

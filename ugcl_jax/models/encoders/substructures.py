@@ -93,7 +93,7 @@ def folded(words: Any, width: int) -> Any:
     """(K, width) float32 signed sums of the bits in (K, W) `words`. Jittable."""
     xp, rows = array_module(words), -(-width // WORD)
     words = xp.pad(words.astype(np.uint16), ((0, 0), (0, -words.shape[1] % rows)))
-    words = words.reshape(len(words), -1, rows)
+    words = words.reshape(len(words), words.shape[1] // rows, rows)
     sums = xp.zeros((len(words), rows, WORD), np.int8)
     for fold in range(words.shape[1]):
         bits = (words[:, fold, :, None] >> np.arange(WORD, dtype=np.uint16) & 1).astype(np.int8)

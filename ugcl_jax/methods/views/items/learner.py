@@ -161,7 +161,9 @@ class ItemLearner(Additive):
             return self._embed(state.model | ranges, items.select(rows).compact())[0]
 
         encodings, hashes = self._embed(state.model, items)
-        return Clipped.of(state.extras).as_taught(encodings, hashes, again), hashes
+        encodings = Clipped.of(state.extras).as_taught(encodings, hashes, again)
+        pool = _pool_of(state)
+        return encodings if pool is None else pool.steadied(encodings, hashes), hashes
 
     def _refill(self, extras: dict[str, Any], *given: Pool | None) -> None:
         """Put into `extras` the `pool` to solve by, each target's examples in it, and the `quota`.
