@@ -15,6 +15,7 @@ SMALL = {"units": 24, "random_features": 48}
 ENDS = "O", "N", "S", "Cl", "C(=O)O", "c1ccccc1"
 SMILES = ["C" * length + end for length in range(1, 8) for end in ENDS]
 STEPS = "learn", "forget", "replace", "merge"
+SEEDS = range(2)
 
 
 def molecules(_):
@@ -53,9 +54,10 @@ CASES = {
 class Teacher:
     """Makes random lessons, and notes the labels that should be left of them."""
 
-    def __init__(self, dataset, values, seed):
+    def __init__(self, dataset, values, seed, overlaps=True):
         self.dataset, self.values, self.rng = dataset, values, np.random.default_rng(seed)
-        self.left = defaultdict(set)
+        # A network keeps too little of a node to count it once in a merge.
+        self.left, self.overlaps = defaultdict(set), overlaps and dataset.scenario != "nodes"
 
     def drawn(self, count, among=None):
         among = range(len(self.dataset)) if among is None else among
@@ -87,8 +89,7 @@ class Teacher:
         if kind == "learn":
             return model.learn(self.taught(self.labels(self.drawn(12))))
         if kind == "merge":
-            # A network keeps too little of a node to count it once.
-            fresh = sorted(set(range(len(self.dataset))) - known) if is_network else None
+            fresh = None if self.overlaps else sorted(set(range(len(self.dataset))) - known)
             lesson = self.taught(self.labels(self.drawn(8, fresh)))
             return model.merge(Model.create(lesson, like=model))
         if kind == "replace":
@@ -129,7 +130,7 @@ def answers(model, dataset):
     }
 
 
-@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("SEEDS", 1))))
+@pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("case", CASES)
 def test_any_sequence_gives_the_model_of_what_is_left(case, seed, tmp_path):
     make, method, values, settings = CASES[case]
@@ -150,3 +151,20 @@ def test_any_sequence_gives_the_model_of_what_is_left(case, seed, tmp_path):
     assert found.keys() == wanted.keys()
     for key, own in wanted.items():
         np.testing.assert_allclose(found[key], own, atol=2e-3, err_msg=str(key))
+
+
+@pytest.mark.parametrize("keep", [0, 32])
+@pytest.mark.parametrize("case", ["molecules", "targets", "network"])
+def test_beyond_keep_the_sums_are_those_of_what_is_left(case, keep, tmp_path):
+    make, _, values, settings = CASES[case]
+    teacher = Teacher(make(tmp_path), values, keep, overlaps=False)
+    first = teacher.taught(teacher.labels(teacher.drawn(36), share=1))
+    model = Model.create(first, keep=keep, **SMALL, **settings)
+    for kind in ("forget", *teacher.rng.permutation(STEPS)):
+        model = teacher.step(model, kind)
+    expected = teacher.afresh(model)
+    np.testing.assert_array_equal(model.taught, expected.taught)
+    for view, sums in expected.state.extras["shared"].items():
+        for name, wanted in sums.items():
+            np.testing.assert_allclose(model.state.extras["shared"][view][name], wanted, atol=1e-3)
+    assert all(np.isfinite(own).all() for own in answers(model, teacher.dataset).values())
