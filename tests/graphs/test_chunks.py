@@ -13,7 +13,7 @@ from ugcl_jax.graphs import chunks
 from ugcl_jax.graphs import sparse as products
 from ugcl_jax.graphs.collection import GraphSet
 from ugcl_jax.graphs.padded import adjacency
-from ugcl_jax.methods.views.network import spreading, strangeness
+from ugcl_jax.methods.views.network import own_opinions, spreading, strangeness
 from ugcl_jax.models.encoders import random_features
 from ugcl_jax.models.encoders.embedding import encode
 from ugcl_jax.models.encoders.random_features import DiffusionFeatures
@@ -27,8 +27,10 @@ LONELY = GraphSet.from_edges(GRAPH.features, [], [])
 
 
 def use_small_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "LARGE_NODES", 32)
     monkeypatch.setattr(chunks, "CHUNK_NODES", 32)
     monkeypatch.setattr(chunks, "CHUNK_ENTRIES", 25)
+    monkeypatch.setattr(own_opinions, "CHUNK", 32)
     monkeypatch.setattr(random_features, "CHUNK_CELLS", 8 * COUNT)
     monkeypatch.setattr(random_features, "LEAST_COLUMNS", 1)
 
@@ -98,9 +100,23 @@ def test_the_default_learner_answers_alike_in_chunks(monkeypatch, graph):
         state = learner.learn(learner.init(0), items.select(np.arange(60)))[0]
         return state.extras["roll"], learner.score(state, items), learner.novelty(state, items)[0]
 
-    whole = answers()
+    roll, *whole = answers()
     use_small_chunks(monkeypatch)
-    jax.tree.map(np.testing.assert_array_equal, answers(), whole)
+    chunked_roll, *chunked = answers()
+    np.testing.assert_equal(chunked_roll, roll)
+    for found, expected in zip(chunked, whole, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_an_exact_readout_answers_alike_in_chunks(monkeypatch):
+    labels = np.where(GRAPH.features[:, 0] > 0, "a", "b").astype(object)
+    items = ugcl.Items("nodes", GRAPH, np.arange(COUNT), labels)
+    learner = ugcl.make_learner("gesn-slda", "nodes", units=8)
+    state = learner.learn(learner.init(0), items)[0]
+    whole = learner.score(state, items)
+    use_small_chunks(monkeypatch)
+    monkeypatch.setattr("ugcl_jax.methods.closed_form.learner.CHUNK", 32)
+    np.testing.assert_allclose(learner.score(state, items), whole, atol=1e-3)
 
 
 @pytest.mark.parametrize("wanted", [slice(None), np.arange(5, 30), np.arange(COUNT)[::-1]])

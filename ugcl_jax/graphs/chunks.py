@@ -11,13 +11,16 @@ from ugcl_jax.graphs.collection import Features, GraphSet, offsets_of
 from ugcl_jax.graphs.padded import GraphsTuple, Plan
 from ugcl_jax.graphs.sparse import Ordering, SparseMatrix
 
-CHUNK_NODES = 32_768
+LARGE_NODES = 32_768
+CHUNK_NODES = 4096
+"""The allocator reuses the memory of so many nodes' states. Larger chunks get fresh pages."""
+
 CHUNK_ENTRIES = 2**21
 """The most edges, or cells of features, in a chunk on the host."""
 
 
 def is_one_large_graph(graphs: GraphSet) -> bool:
-    is_large = graphs.node_count > CHUNK_NODES or graphs.adjacency.nnz > CHUNK_ENTRIES
+    is_large = graphs.node_count > LARGE_NODES or graphs.adjacency.nnz > CHUNK_ENTRIES
     return len(graphs) == 1 and is_large
 
 

@@ -181,7 +181,9 @@ def _checked_features(values: Any, unit: str, where: str) -> Features:
 
 def _joined(parts: list[Part], name: str) -> GraphArrays:
     starts = offsets_of([part.sizes.sum() for part in parts])
-    edges = np.concatenate([part.edges + start for part, start in zip(parts, starts, strict=False)])
+    edges = parts[0].edges  # One graph's may be too many to copy.
+    if len(parts) > 1:
+        edges = np.concatenate([p.edges + start for p, start in zip(parts, starts, strict=False)])
     weights = None
     if any(part.weights is not None and (part.weights != 1).any() for part in parts):
         weights = np.concatenate(

@@ -34,6 +34,7 @@ from ugcl_jax.methods.views.keeping import LEAST_KEPT, Encodings, Examples, Pool
 from ugcl_jax.methods.views.network import kept_nodes, spreading, taught_nodes
 from ugcl_jax.methods.views.network.kept_nodes import pool_of, roll_of
 from ugcl_jax.methods.views.network.outputs import NetworkOutputs
+from ugcl_jax.methods.views.network.own_opinions import Opinions, own_opinions
 from ugcl_jax.methods.views.network.spreading import Spread
 from ugcl_jax.methods.views.network.strangeness import strangeness
 from ugcl_jax.methods.views.network.taught_nodes import Roll
@@ -300,15 +301,10 @@ class NetworkLearner(Additive):
         solved = panel.solved(extras, name, encodings, present.take(chosen), share)
         return solved, nodes[chosen[solved.usable]]
 
-    def _own_opinions(
-        self, model: Params, targets: Params, features: Features
-    ) -> dict[str, dict[str, np.ndarray]]:
-        chunks = (features[start : start + CHUNK] for start in range(0, features.shape[0], CHUNK))
-        parts = [opinions_of(VIEWS, targets, self._encoded(model, rows), {}) for rows in chunks]
-        return {
-            name: {view: np.concatenate([part[name][view] for part in parts]) for view in views}
-            for name, views in parts[0].items()
-        }
+    def _own_opinions(self, model: Params, targets: Params, features: Features) -> Opinions:
+        return own_opinions(
+            lambda rows: opinions_of(VIEWS, targets, self._encoded(model, rows), {}), features
+        )
 
     def _network(self, part: Params, spread: Spread, own: Any, found: Any) -> NetworkOutputs:
         nodes = found[part["taught"]["rows"].astype(np.int32)] if "taught" in part else None
