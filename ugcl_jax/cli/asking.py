@@ -15,8 +15,8 @@ from ugcl_jax.data.summary import summarise
 from ugcl_jax.data.tables.choosing import refuse_column_options
 from ugcl_jax.errors import notify
 from ugcl_jax.estimator.cluster import Peers
+from ugcl_jax.estimator.documents.fields import FIELD_COLUMNS
 from ugcl_jax.estimator.model import Model
-from ugcl_jax.estimator.predictions import FIELD_COLUMNS
 from ugcl_jax.estimator.saving import is_model
 from ugcl_jax.graphs.units import UNITS
 

@@ -70,6 +70,8 @@ class Dataset:
         label_column: the header of `labels`, if they come from a table.
         headers: all those of that table.
         file_labels: if this is one of several chunks of a file, those of the whole file.
+        boxes: for documents, (K, 4) x0, y0, x1, y1, with y growing downwards.
+        pages: for documents, (K,) text that is empty where the input names no page.
     """
 
     scenario: Scenario
@@ -95,6 +97,8 @@ class Dataset:
     label_column: str = ""
     headers: tuple[str, ...] = ()
     file_labels: FileLabels | None = field(default=None, repr=False)
+    boxes: np.ndarray | None = field(default=None, repr=False)
+    pages: np.ndarray | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.labels)

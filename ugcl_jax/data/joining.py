@@ -54,6 +54,8 @@ def concatenated(parts: Sequence[Dataset]) -> Dataset:
         task=optional("task"),
         groups=_groups(parts, keys),
         keys=keys,
+        boxes=None if first.boxes is None else np.vstack([part.boxes for part in parts]),  # type: ignore[misc]
+        pages=optional("pages"),
         presumed=optional("presumed", False),
         details={key: column([p.details.get(key) for p in parts]) for key in first.details},
         unreadable=tuple(

@@ -11,11 +11,12 @@ from ugcl_jax.data.joining import joined_name
 from ugcl_jax.errors import InputError, listing, notify
 from ugcl_jax.estimator import columns, history, lessons, outliers
 from ugcl_jax.estimator.answers import Priors, Reader, check_requests
+from ugcl_jax.estimator.documents.context import in_context
+from ugcl_jax.estimator.documents.habits import Habit
 from ugcl_jax.estimator.evaluation import Evaluation
 from ugcl_jax.estimator.intake import Intake
 from ugcl_jax.estimator.ledger import target_keys
 from ugcl_jax.estimator.predictions import Predictions
-from ugcl_jax.graphs.collection import Items
 from ugcl_jax.methods.contract import Learner, State
 from ugcl_jax.methods.labelling import PLAIN, labelling_of
 from ugcl_jax.methods.settings import Settings
@@ -39,6 +40,7 @@ class Answerer:
     state: State
     records: Sequence[dict[str, Any]]
     build: Callable[[], Learner]
+    habits: dict[str, Habit]
 
     def readers(self) -> dict[str, Reader]:
         """By target, in the order in which the lessons named them."""
@@ -64,10 +66,8 @@ class Answerer:
 
     def predictions(self, dataset: Dataset, request: Request) -> Predictions:
         learner, items = self.build(), dataset.items()
-        scores, extras = (
-            self._scores(learner, dataset, items),
-            (request.probabilities, request.interval),
-        )
+        scores = self._scores(learner, dataset, np.ones(len(dataset), bool))
+        extras = request.probabilities, request.interval
         each = {
             name: reader.predictions(dataset, reader.logits(scores, request.priors), *extras)
             for name, reader in self.readers().items()
@@ -75,6 +75,7 @@ class Answerer:
         answers = each.get(PLAIN) or Predictions(
             dataset, items.unlabelled().labels, None, targets=each
         )
+        answers = replace(answers, habits=self.habits)
         if not request.novelty or learner.novelty is None:
             return answers
         shares, ids = learner.novelty(self.state, items) if len(items) else np.zeros((2, 0))
@@ -105,19 +106,23 @@ class Answerer:
             keys = lessons.item_keys(dataset, edges)
 
             def answer(chosen: np.ndarray, dataset: Dataset = dataset) -> np.ndarray:
-                return self._scores(self.build(), dataset, dataset.items().select(chosen))
+                return self._scores(self.build(), dataset, chosen)
 
             seen = {name: np.isin(target_keys(keys, name), taught) for name in given}
             evaluation.add(dataset, given, answer, seen)
         return evaluation.scores(joined_name(names))
 
-    def _scores(self, learner: Learner, dataset: Dataset, items: Items) -> np.ndarray:
-        """With a warning if the scale of the `items` is not that of the lessons."""
+    def _scores(self, learner: Learner, dataset: Dataset, chosen: np.ndarray) -> np.ndarray:
+        """Of the (K,) `chosen` items, with a warning if their scale is not that of the lessons."""
+        items = dataset.items().select(chosen)
         if not outliers.warn_of_other_units(dataset, items, self.state.model):
             outliers.warn_of_outlying_cells(dataset, items, self.state.model)
         if not len(items):
             return np.zeros((0, labelling_of(self.settings).width(self.state.classes)))
-        return np.asarray(learner.score(self.state, items.unlabelled()))
+        if not self.habits or dataset.boxes is None:
+            return np.asarray(learner.score(self.state, items.unlabelled()))
+        scores = np.asarray(learner.score(self.state, dataset.items().unlabelled()))
+        return in_context(scores, dataset, self.state.classes, self.habits)[chosen]
 
 
 def _check_targets(given: Dataset, scored: Dataset, intake: Intake) -> None:

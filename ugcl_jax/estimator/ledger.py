@@ -39,8 +39,9 @@ class Ledger(NamedTuple):
         keys: (K,) the `target_keys` of items, or for `ANY_TARGET` their plain keys.
         labels: (K,) hashes of their text.
         contents: (K,) what an additive learner gave as the items' hashes; otherwise 0.
-        numbers: (K,) a numeric label's value. For `ANY_TARGET`, how often the item is in the
-            statistics that the targets share: at least as often as it is in those of any one.
+        numbers: (K,) a numeric label's value, or the traits of a box with a class. For
+            `ANY_TARGET`, how often the item is in the statistics that the targets share: at least
+            as often as it is in those of any one.
     """
 
     keys: np.ndarray

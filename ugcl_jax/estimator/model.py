@@ -15,6 +15,7 @@ from ugcl_jax.estimator import columns, forgetting, founding, history, merging
 from ugcl_jax.estimator.answering import Answerer, Request
 from ugcl_jax.estimator.answers import Priors, describe_target
 from ugcl_jax.estimator.cluster import Peers, peers_of
+from ugcl_jax.estimator.documents.habits import Habit, habits_of
 from ugcl_jax.estimator.intake import Data, Intake, whole
 from ugcl_jax.estimator.ledger import ANY_TARGET, Ledger
 from ugcl_jax.estimator.predictions import Predictions
@@ -282,6 +283,10 @@ class Model:
             "hashes_edges": self.hashes_edges,
         }
 
+    @cached_property
+    def _habits(self) -> dict[str, Habit]:
+        return habits_of(Ledger.of(self.taught, self.traces), self.state.classes)
+
     def _intake(self, options: ReadOptions | None) -> Intake:
         earlier, classes = columns.remembered(self.lessons), self.state.classes
         return Intake(self.settings, self.featuriser, earlier, classes, options or ReadOptions())
@@ -289,7 +294,9 @@ class Model:
     def _answerer(self) -> Answerer:
         if self.lessons and not len(self.taught):
             raise InputError("the model has forgotten all its items; teach it some first")
-        return Answerer(self.method, self.settings, self.state, self.lessons, self._new_learner)
+        return Answerer(
+            self.method, self.settings, self.state, self.lessons, self._new_learner, self._habits
+        )
 
     def _revision(self) -> Revision:
         ledger, labelling = Ledger.of(self.taught, self.traces), labelling_of(self.settings)

@@ -4,13 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from scipy.sparse.csgraph import connected_components
 
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.errors import InputError
-from ugcl_jax.graphs.collection import BACKGROUND, csr
-
-FIELD_COLUMNS = "document", "label", "text", "confidence"
+from ugcl_jax.estimator.documents.fields import fields_of
+from ugcl_jax.estimator.documents.habits import Habit
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +25,7 @@ class Predictions:
         novelty: (K,) the share of taught items that look more ordinary, if it was asked for.
         nearest: with it, (K,) the id of the nearest kept item.
         targets: for a model of named targets, the answers for each. Its own `labels` are empty.
+        habits: by label, how its boxes made fields in the documents that were taught.
     """
 
     dataset: Dataset
@@ -39,6 +38,7 @@ class Predictions:
     novelty: np.ndarray | None = None
     nearest: np.ndarray | None = None
     targets: dict[str, "Predictions"] = field(default_factory=dict)
+    habits: dict[str, Habit] = field(default_factory=dict, repr=False)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -61,31 +61,13 @@ class Predictions:
         return [rows[at] for at in np.argsort(numbers, kind="stable")]
 
     def fields(self) -> list[dict[str, Any]]:
-        """For documents, a row for each run of linked boxes with one label, in reading order."""
-        details, matrix = self.dataset.details, self.dataset.graphs.adjacency
-        if "text" not in details or self.confidence is None:
+        """For documents, a row for each field, in reading order; see `FIELD_COLUMNS`."""
+        if self.dataset.boxes is None or self.confidence is None:
             raise InputError(
                 f"{self.dataset.name}: fields need documents with classes as their plain label; "
                 "leave out --fields"
             )
-        receivers = np.repeat(np.arange(len(self.labels)), np.diff(matrix.indptr))
-        alike = self.labels[receivers] == self.labels[matrix.indices]
-        links = csr(alike, matrix.indices.copy(), matrix.indptr.copy(), len(self.labels))
-        links.eliminate_zeros()
-        runs: dict[int, list[int]] = {}
-        for box, run in enumerate(connected_components(links, directed=False)[1].tolist()):
-            if self.labels[box] != BACKGROUND:
-                runs.setdefault(run, []).append(box)
-        corners = np.column_stack([details[name] for name in ("x0", "y0", "y1")]).astype(float)
-        return [
-            {
-                "document": details["document"][boxes[0]],
-                "label": self.labels[boxes[0]],
-                "text": " ".join(filter(None, details["text"][_reading_order(boxes, corners)])),
-                "confidence": float(self.confidence[boxes].mean()),
-            }
-            for boxes in runs.values()
-        ]
+        return fields_of(self.dataset, self.labels, self.confidence, self.habits)
 
     def _table(self) -> dict[str, np.ndarray | None]:
         """Each column's (K,) cells, or None for an empty one. Those asked for come last."""
@@ -106,13 +88,3 @@ class Predictions:
 
 def _given(**columns: np.ndarray | None) -> dict[str, np.ndarray]:
     return {name: cells for name, cells in columns.items() if cells is not None}
-
-
-def _reading_order(boxes: list[int], corners: np.ndarray) -> list[int]:
-    """`boxes`, which run from the top, line by line and each line from the left."""
-    lines: list[list[int]] = []
-    for box in boxes:
-        if not lines or corners[box, 1:].mean() > corners[lines[-1][0], 2]:
-            lines.append([])
-        lines[-1].append(box)
-    return [box for line in lines for box in sorted(line, key=lambda box: corners[box, 0])]

@@ -46,8 +46,13 @@ class Revision:
             )
         return additive
 
-    def add(self, items: Items, keys: np.ndarray, selection: Selection) -> Ledger:
-        """Teach the selected labels of K `items`, and give the rows that the ledger is to gain."""
+    def add(
+        self, items: Items, keys: np.ndarray, selection: Selection, traits: np.ndarray
+    ) -> Ledger:
+        """Teach the selected labels of K `items`, and give the rows that the ledger is to gain.
+
+        Beside a class, it notes the item's (K,) `traits`.
+        """
         labels = self.labelling.labels(selection.columns)
         is_taught, contents = labels != "", np.zeros(len(keys), np.uint64)
         task, pooled = replace(items, labels=labels).select(is_taught), is_taught.astype(int)
@@ -61,7 +66,7 @@ class Revision:
         for name, (cells, is_numeric) in selection.columns.items():
             rows.append(own := np.flatnonzero(cells != ""))
             is_noted = is_numeric and additive is not None
-            numbers.append(cells[own].astype(float) if is_noted else np.zeros(len(own)))
+            numbers.append(cells[own].astype(float) if is_noted else traits[own] * (not is_numeric))
             count_labels(self.account.gained, name, cells[own], is_numeric)
         traces = {"contents": contents[np.concatenate(rows)], "numbers": np.concatenate(numbers)}
         gained = Ledger.of(selection.pairs, traces)

@@ -11,6 +11,7 @@ from ugcl_jax.data.limits import check_classes
 from ugcl_jax.errors import InputError, listing
 from ugcl_jax.estimator import columns, lessons, outliers
 from ugcl_jax.estimator.cluster import Peers
+from ugcl_jax.estimator.documents.habits import traits_of
 from ugcl_jax.estimator.forgetting import Replacer
 from ugcl_jax.estimator.history import Account
 from ugcl_jax.estimator.intake import Data, Intake
@@ -161,7 +162,9 @@ class Lesson:
         items: Items = replace(dataset.items(), ids=ids)
         task = items.select(np.any([c.labels != "" for c in selection.columns.values()], axis=0))
         outliers.warn_of_other_units(dataset, task, revision.state.model)
-        gained = revision.add(items, keys, selection)
+        has_fields = dataset.boxes is not None and not dataset.targets
+        traits = traits_of(dataset) if has_fields else np.zeros(len(keys))
+        gained = revision.add(items, keys, selection, traits.astype(float))
         outliers.warn_of_outlying_cells(dataset, task, revision.state.model)
         return gained
 

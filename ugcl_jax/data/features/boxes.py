@@ -94,6 +94,8 @@ def documents_dataset(
         keys=np.array(["\x1f".join(key) for key in keys], object),
         details=details,
         unreadable=tuple(unreadable),
+        boxes=boxes,
+        pages=pages[order],
     )
 
 
