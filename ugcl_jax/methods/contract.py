@@ -113,6 +113,10 @@ class Additive(ABC):
         """
 
     @abstractmethod
+    def vectors(self, state: State, items: Items) -> np.ndarray:
+        """(K, D) the main encoding of the items, which owes nothing to labels."""
+
+    @abstractmethod
     def hashes(self, state: State, items: Items) -> np.ndarray:
         """(K,) of all that the items' vectors depend on."""
 

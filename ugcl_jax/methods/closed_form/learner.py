@@ -51,6 +51,9 @@ class OneLabelLearner(Additive):
         state = self._joined(replace(state, model=model), State(0, classes=classes, extras=extras))
         return state, embedded.hashes + context_hash(task)
 
+    def vectors(self, state: State, items: Items) -> np.ndarray:
+        return self._frozen.embed(state.model, items).vectors
+
     def hashes(self, state: State, items: Items) -> np.ndarray:
         return self._frozen.embed(state.model, items).hashes + context_hash(items)
 
@@ -104,7 +107,7 @@ class OneLabelLearner(Additive):
             return read_out(model["readout"], self._frozen.apply(model, graph))
 
     def score(self, state: State, items: Items) -> np.ndarray:
-        vectors = self._frozen.embed(state.model, items).vectors
+        vectors = self.vectors(state, items)
         chunks = np.split(vectors, range(CHUNK, len(vectors), CHUNK))
         return np.concatenate([read_out(state.model["readout"], chunk) for chunk in chunks])
 

@@ -66,6 +66,10 @@ class ItemLearner(Additive):
         self._refill(extras, earlier, Pool(hashes, task.item_ids(), np.ones(len(task)), encodings))
         return state, hashes + self._parts.context(task)
 
+    def vectors(self, state: State, items: Items) -> np.ndarray:
+        main = next(iter(self._parts.views(state.model).values()))
+        return main.vectors(self._embed(state.model, items.compact())[0])
+
     def hashes(self, state: State, items: Items) -> np.ndarray:
         return self._embed(state.model, items.compact())[1] + self._parts.context(items)
 

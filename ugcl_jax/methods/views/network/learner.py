@@ -110,6 +110,9 @@ class NetworkLearner(Additive):
         )
         return state, self.hashes(state, task)
 
+    def vectors(self, state: State, items: Items) -> np.ndarray:
+        return self._encoded(state.model, items.graphs.features[items.index])["units"]
+
     def hashes(self, state: State, items: Items) -> np.ndarray:
         return mix(row_hashes(items.graphs.features)[items.index])
 
