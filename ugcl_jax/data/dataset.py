@@ -1,7 +1,7 @@
 """The one dataset type that every reader returns."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -44,6 +44,7 @@ class FileLabels:
 class Dataset:
     """Graphs with K items: item k is graph k in `graphs`, and node k in the other scenarios.
 
+    Only a dataset that has been reordered, such as that of `Predictions`, has another `index`.
     Arrays of text have dtype `object` and hold `str`, so one long cell costs only its own length.
 
     Attributes:
@@ -72,6 +73,7 @@ class Dataset:
         file_labels: if this is one of several chunks of a file, those of the whole file.
         boxes: for documents, (K, 4) x0, y0, x1, y1, with y growing downwards.
         pages: for documents, (K,) text that is empty where the input names no page.
+        index: (K,) each item's graph or node in `graphs`; None where it is the item's own number.
     """
 
     scenario: Scenario
@@ -99,6 +101,7 @@ class Dataset:
     file_labels: FileLabels | None = field(default=None, repr=False)
     boxes: np.ndarray | None = field(default=None, repr=False)
     pages: np.ndarray | None = field(default=None, repr=False)
+    index: np.ndarray | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -135,10 +138,37 @@ class Dataset:
 
     def items(self) -> Items:
         """Every item, labelled or not."""
-        return Items(self.scenario, self.graphs, np.arange(len(self)), self.labels, self._node_keys)
+        return Items(self.scenario, self.graphs, self._index, self.labels, self._node_keys)
+
+    def in_input_order(self) -> "Dataset":
+        """The same items over the same graphs, sorted by their `rows`."""
+        return self._sorted_by(self.rows)
+
+    def in_graph_order(self) -> "Dataset":
+        """The same items, so that item k is graph or node k, as a reader gives them."""
+        return self._sorted_by(self._index)
+
+    def _sorted_by(self, places: np.ndarray) -> "Dataset":
+        if (np.diff(places) >= 0).all():
+            return self
+        order = np.argsort(places, kind="stable")
+        # Every array has an entry for each item.
+        columns: dict[str, Any] = {
+            each.name: cells[order]
+            for each in fields(self)
+            if isinstance(cells := getattr(self, each.name), np.ndarray)
+        }
+        for name in ("details", "targets"):
+            columns[name] = {key: cells[order] for key, cells in getattr(self, name).items()}
+        index = self._index[order]
+        return replace(self, **columns | {"index": index if (np.diff(index) < 0).any() else None})
+
+    @property
+    def _index(self) -> np.ndarray:
+        return np.arange(len(self)) if self.index is None else self.index
 
     @cached_property
     def _node_keys(self) -> np.ndarray | None:
         """`keys` identify the nodes, unless the items are graphs."""
         keys = item_rules(self.scenario).per_item(per_graph=None, per_node=self.keys)
-        return None if keys is None else text_hashes(keys)
+        return None if keys is None else text_hashes(keys)[np.argsort(self._index)]

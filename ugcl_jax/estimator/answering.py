@@ -17,7 +17,8 @@ from ugcl_jax.estimator.evaluation import Evaluation
 from ugcl_jax.estimator.intake import Intake
 from ugcl_jax.estimator.ledger import target_keys
 from ugcl_jax.estimator.predictions import Predictions
-from ugcl_jax.methods.contract import Learner, State
+from ugcl_jax.graphs.collection import Items
+from ugcl_jax.methods.contract import Learner, State, additive_of
 from ugcl_jax.methods.labelling import PLAIN, labelling_of
 from ugcl_jax.methods.settings import Settings
 
@@ -65,8 +66,10 @@ class Answerer:
             )
 
     def predictions(self, dataset: Dataset, request: Request) -> Predictions:
+        """In the order of `dataset`, on which no answer depends."""
         learner, items = self.build(), dataset.items()
-        scores = self._scores(learner, dataset, np.ones(len(dataset), bool))
+        all_items = np.ones(len(items), bool)
+        scores = self._scores(learner, dataset.in_graph_order(), all_items)[items.index]
         extras = request.probabilities, request.interval
         each = {
             name: reader.predictions(dataset, reader.logits(scores, request.priors), *extras)
@@ -80,6 +83,19 @@ class Answerer:
             return answers
         shares, ids = learner.novelty(self.state, items) if len(items) else np.zeros((2, 0))
         return replace(answers, novelty=shares, nearest=ids)
+
+    def vectors(self, dataset: Dataset) -> np.ndarray:
+        """(K, D) float32, in the order of `dataset`."""
+        if (additive := additive_of(self.build())) is None:
+            raise InputError(
+                f"{self.method} cannot embed: that takes an encoder that no lesson changes, and "
+                "statistics that add up, as analytic, gesn-slda and gesn-ridge have"
+            )
+        if not len(dataset):
+            return np.zeros((0, 0), np.float32)
+        items = dataset.items().unlabelled()
+        self._warn_of_scale(dataset, items)
+        return np.asarray(additive.vectors(self.state, items), np.float32)
 
     def evaluated(
         self,
@@ -115,14 +131,17 @@ class Answerer:
     def _scores(self, learner: Learner, dataset: Dataset, chosen: np.ndarray) -> np.ndarray:
         """Of the (K,) `chosen` items, with a warning if their scale is not that of the lessons."""
         items = dataset.items().select(chosen)
-        if not outliers.warn_of_other_units(dataset, items, self.state.model):
-            outliers.warn_of_outlying_cells(dataset, items, self.state.model)
+        self._warn_of_scale(dataset, items)
         if not len(items):
             return np.zeros((0, labelling_of(self.settings).width(self.state.classes)))
         if not self.habits or dataset.boxes is None:
             return np.asarray(learner.score(self.state, items.unlabelled()))
         scores = np.asarray(learner.score(self.state, dataset.items().unlabelled()))
         return in_context(scores, dataset, self.state.classes, self.habits)[chosen]
+
+    def _warn_of_scale(self, dataset: Dataset, items: Items) -> None:
+        if not outliers.warn_of_other_units(dataset, items, self.state.model):
+            outliers.warn_of_outlying_cells(dataset, items, self.state.model)
 
 
 def _check_targets(given: Dataset, scored: Dataset, intake: Intake) -> None:

@@ -1,7 +1,7 @@
 """A model that can be taught again and again, saved, and asked about raw data."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from dataclasses import replace as changed
 from functools import cached_property
 from pathlib import Path
@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.errors import InputError
+from ugcl_jax.errors import InputError, listing
 from ugcl_jax.estimator import columns, forgetting, founding, history, merging
 from ugcl_jax.estimator.answering import Answerer, Request
 from ugcl_jax.estimator.answers import Priors, describe_target
@@ -72,6 +73,22 @@ class Model:
     def __post_init__(self) -> None:
         # Saving a later model must not let an earlier one replace it.
         object.__setattr__(self, "folders", dict(self.folders))
+
+    def __repr__(self) -> str:
+        targets, classes = columns.remembered(self.lessons).targets, self.state.classes
+        outputs = "regression" if self.settings.regression else f"classes=[{listing(classes, 5)}]"
+        if self.settings.multi_target:
+            outputs = f"targets=[{listing(targets, 5)}]"
+        return (
+            f"<Model {self.method}, {self.settings.scenario}, {outputs}, "
+            f"items={self._item_count}, lessons={len(self.lessons)}>"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is cached: a learner holds closures, and is soon built again."""
+        return {each.name: getattr(self, each.name) for each in fields(self)} | {
+            "folders": dict(self.folders)
+        }
 
     @classmethod
     def create(
@@ -178,7 +195,7 @@ class Model:
         novelty: bool = False,
         interval: float | None = None,
     ) -> Predictions:
-        """A prediction for every item of `data`, whose labels are not looked at.
+        """A prediction for every item of `data`, in its order. Its labels are not looked at.
 
         Args:
             data: what to answer for.
@@ -189,11 +206,16 @@ class Model:
             novelty: say how unlike the taught items each one is, and name the nearest kept one.
             interval: give each number the range that holds this share of true values.
         """
-        request, intake = Request(probabilities, priors, novelty, interval), self._intake(options)
-        answerer = changed(self._answerer(), build=lambda: self.learner)
+        request, answerer = Request(probabilities, priors, novelty, interval), self._warm_answerer()
         answerer.check(request)
-        dataset = whole(data, intake.options, self.featuriser)
-        return answerer.predictions(intake.adapted(dataset), request)
+        return answerer.predictions(self._asked(data, options), request)
+
+    def embed(self, data: Data, *, options: ReadOptions | None = None) -> np.ndarray:
+        """(K, D) float32 vectors of the items of `data`, a row for each of `predict(data).labels`.
+
+        They are those of the frozen encoder, so it takes a method whose statistics add up.
+        """
+        return self._warm_answerer().vectors(self._asked(data, options))
 
     def predict_chunks(
         self, data: Data, *, options: ReadOptions | None = None, **asked: Any
@@ -202,7 +224,7 @@ class Model:
         answerer, request = self._answerer(), Request(**asked)
         answerer.check(request)
         chunks = self._intake(options).unlabelled(data)
-        return (answerer.predictions(chunk, request) for chunk in chunks)
+        return (answerer.predictions(_in_order_of(data, chunk), request) for chunk in chunks)
 
     def evaluate(
         self, data: Data, *, options: ReadOptions | None = None, priors: Priors | None = None
@@ -214,12 +236,8 @@ class Model:
 
     def describe(self) -> dict[str, Any]:
         """What the model is and what it was taught, in JSON values."""
-        items, readers = len(self.taught), {}
-        if self.settings.multi_target and items:
-            items, readers = (
-                int(np.sum(self.taught[:, 1] == ANY_TARGET)),
-                self._answerer().readers(),
-            )
+        has_targets = self.settings.multi_target and len(self.taught)
+        readers = self._answerer().readers() if has_targets else {}
         return {
             "format": FORMAT,
             "method": self.method,
@@ -230,7 +248,7 @@ class Model:
             "targets": {
                 name: describe_target(each, self.lessons) for name, each in readers.items()
             },
-            "items": items,
+            "items": self._item_count,
             "stores_examples": self.learner.stores_examples,
             "keeps": kept_counts(self.state) if self.method in RECIPES else {},
             "views": history.latest(list(self.lessons), "views"),
@@ -262,6 +280,12 @@ class Model:
 
     def _new_learner(self) -> Learner:
         return saveable_recipe(self.method)(self.settings, **parts_of(self._architecture))
+
+    @property
+    def _item_count(self) -> int:
+        if self.settings.multi_target:
+            return int(np.sum(self.taught[:, 1] == ANY_TARGET))
+        return len(self.taught)
 
     @property
     def _resolved_settings(self) -> Settings:
@@ -297,6 +321,14 @@ class Model:
         return Answerer(
             self.method, self.settings, self.state, self.lessons, self._new_learner, self._habits
         )
+
+    def _warm_answerer(self) -> Answerer:
+        """With one learner for all calls, and not a new one for each chunk."""
+        return changed(self._answerer(), build=lambda: self.learner)
+
+    def _asked(self, data: Data, options: ReadOptions | None) -> Dataset:
+        intake = self._intake(options)
+        return _in_order_of(data, intake.adapted(whole(data, intake.options, self.featuriser)))
 
     def _revision(self) -> Revision:
         ledger, labelling = Ledger.of(self.taught, self.traces), labelling_of(self.settings)
@@ -338,3 +370,8 @@ class Model:
             self.architecture,
             self.hashes_edges,
         )
+
+
+def _in_order_of(data: Data, read: Dataset) -> Dataset:
+    """A `Dataset` keeps its order, so that answers go with its own labels."""
+    return read if isinstance(data, Dataset) else read.in_input_order()

@@ -124,7 +124,8 @@ def _cells(dataset: Dataset, items: Items, model: Any) -> Iterator[_Cells]:
 
 def _named(dataset: Dataset, cells: _Cells, row: int, column: int) -> str:
     rules, node = item_rules(dataset.scenario), cells.nodes[row]
-    item = rules.per_item(per_graph=dataset.graphs.graph_of(node), per_node=node)
+    unit = rules.per_item(per_graph=dataset.graphs.graph_of(node), per_node=node)
+    item = np.argmax(dataset.items().index == unit)
     where = f"{rules.noun} {listing([dataset.ids[item]])} (row {dataset.rows[item]})"
     given = cells.rows[row], cells.ranges["low"], cells.ranges["high"]
     value, low, high = (cells.written(column, values[column]) for values in given)

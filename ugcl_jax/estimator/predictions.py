@@ -1,22 +1,27 @@
 """A model's answers, as rows for a table."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ugcl_jax.data.dataset import Dataset
-from ugcl_jax.errors import InputError
+from ugcl_jax.errors import InputError, listing, quoted
 from ugcl_jax.estimator.documents.fields import fields_of
 from ugcl_jax.estimator.documents.habits import Habit
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
-    """Answers for the K items of a dataset, in its order; `rows` restores the input's.
+    """Answers for K items in the order of what was asked about: a table's rows, or a `Dataset`.
+
+    An unreadable row is no item. It keeps its place in `rows()` and `to_frame()`.
 
     Attributes:
-        dataset: what was asked about.
+        dataset: the items, in the same order.
         labels: (K,) class names, or numbers for regression.
         confidence: (K,) the chosen class's probability among the known ones; None for regression.
         probabilities: (K,) for each class, if they were asked for.
@@ -40,6 +45,13 @@ class Predictions:
     targets: dict[str, "Predictions"] = field(default_factory=dict)
     habits: dict[str, Habit] = field(default_factory=dict, repr=False)
 
+    def __repr__(self) -> str:
+        answers = f"labels=[{listing(self.labels[:3].tolist())}{', ...' * (len(self.labels) > 3)}]"
+        if self.targets:
+            answers = f"targets=[{listing(self.targets, 5)}]"
+        counts = f"items={len(self.dataset)}, unreadable={len(self.dataset.unreadable)}"
+        return f"<Predictions for {quoted(self.dataset.name)}, {counts}, {answers}>"
+
     @property
     def columns(self) -> tuple[str, ...]:
         """The keys of each of `rows`."""
@@ -60,6 +72,12 @@ class Predictions:
         numbers = [*dataset.rows.tolist(), *(fault.row for fault in dataset.unreadable)]
         return [rows[at] for at in np.argsort(numbers, kind="stable")]
 
+    def to_frame(self) -> "pd.DataFrame":
+        """`rows()` as a pandas DataFrame."""
+        import pandas as pd
+
+        return pd.DataFrame(self.rows(), columns=self.columns)
+
     def fields(self) -> list[dict[str, Any]]:
         """For documents, a row for each field, in reading order; see `FIELD_COLUMNS`."""
         if self.dataset.boxes is None or self.confidence is None:
@@ -67,7 +85,10 @@ class Predictions:
                 f"{self.dataset.name}: fields need documents with classes as their plain label; "
                 "leave out --fields"
             )
-        return fields_of(self.dataset, self.labels, self.confidence, self.habits)
+        # Ties between boxes then fall alike for any order of the input.
+        order = np.argsort(self.dataset.items().index)
+        answers = self.labels[order], self.confidence[order]
+        return fields_of(self.dataset.in_graph_order(), *answers, self.habits)
 
     def _table(self) -> dict[str, np.ndarray | None]:
         """Each column's (K,) cells, or None for an empty one. Those asked for come last."""
