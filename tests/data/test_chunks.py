@@ -126,8 +126,8 @@ def test_an_error_in_a_later_chunk_names_the_row_of_the_file(write):
     with pytest.raises(InputError, match=r"row 5 \(line 6\): 'no' is not a valid SMILES"):
         list(load_chunks([write(MOLECULES)], ReadOptions(strict=True)))
     content = BOXES + "a,0,0,1,1,t,x\n" * 3 + "b,0,0,1,1,t,x\nb,0,,1,1,t,x\n"
-    with pytest.raises(InputError, match=r"row 5 \(line 6\): the box has no 'y0'"):
-        list(load_chunks([write(content)]))
+    with pytest.raises(InputError, match=r"row 5 \(line 6\): the box's 'y0' is empty"):
+        list(load_chunks([write(content)], ReadOptions(strict=True)))
 
 
 def test_large_molecules_end_a_chunk_early(write, monkeypatch):

@@ -61,7 +61,7 @@ def test_like_lends_an_encoder_that_a_first_lesson_has_scaled(settings):
         replace(data, labels=np.where(np.arange(120) % 2 == at, data.labels, "")) for at in (0, 1)
     ]
     first = Model.create(lessons[0], **settings)
-    with pytest.raises(InputError, match="scale the feature.*--like"):
+    with pytest.raises(InputError, match=r"scale the feature.*--like"):
         first.merge(Model.create(lessons[1], **settings))
     second = Model.create(lessons[1], like=first)
     assert second.describe()["items"] == 60

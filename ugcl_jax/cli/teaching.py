@@ -11,6 +11,7 @@ from ugcl_jax.cli import backend
 from ugcl_jax.cli.describing import say_forgetting, say_lesson, say_merge
 from ugcl_jax.cli.options import Changes, given_settings, read_options
 from ugcl_jax.cli.terminal import note, reading_progress
+from ugcl_jax.data.sources import never_smiles
 from ugcl_jax.errors import InputError, notify
 from ugcl_jax.estimator.cluster import Peers
 from ugcl_jax.estimator.model import Model
@@ -39,16 +40,16 @@ def learn(
         nullcontext() if peers.index else _writing(folder),
         reading_progress(),
     ):
-        old = _loaded_by_all(folder, peers)
+        old, paths = _loaded_by_all(folder, peers), never_smiles(data)
         if old is None:
             if replacing:
                 notify(f"--replace has no effect, as {folder} holds no model yet")
-            model = _created(data, changes, fixed, like, peers, how)
+            model = _created(paths, changes, fixed, like, peers, how)
         else:
             if like is not None:
                 notify(f"--like has no effect, as {folder} holds a model already")
             model = _continued(folder, old, changes, fixed).learn(
-                data, regression="regression" in fixed, replace=replacing, **how
+                paths, regression="regression" in fixed, replace=replacing, **how
             )
         is_changed = old is None or model.state is not old.state
         if is_changed and not peers.index:
@@ -64,7 +65,7 @@ def forget(folder: Path, data: list[str], changes: Changes, classes: str | None)
     backend.start()
     with _writing(folder), reading_progress():
         old = Model.load(folder)
-        model = old.forget(data, classes=_class_names(classes), options=options)
+        model = old.forget(never_smiles(data), classes=_class_names(classes), options=options)
         if model.state is not old.state:
             model.save(folder)
     say_forgetting(folder, model, model.state is not old.state)
@@ -85,7 +86,7 @@ def merge(out: Path, folders: list[Path]) -> None:
 
 
 def _created(
-    data: list[str],
+    data: list[str | Path],
     changes: Changes,
     fixed: dict[str, Any],
     like: Path | None,

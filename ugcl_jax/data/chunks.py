@@ -1,16 +1,16 @@
 """Read data a chunk at a time, so that memory does not grow with the file."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.load import read_sources
 from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.data.sources import Source
 
 
 def load_chunks(
-    sources: Sequence[str | Path],
+    sources: Sequence[Source],
     options: ReadOptions | None = None,
     featuriser: Mapping[str, Any] | None = None,
 ) -> Iterator[Dataset]:

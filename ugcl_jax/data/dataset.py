@@ -73,6 +73,7 @@ class Dataset:
         file_labels: if this is one of several chunks of a file, those of the whole file.
         boxes: for documents, (K, 4) x0, y0, x1, y1, with y growing downwards.
         pages: for documents, (K,) text that is empty where the input names no page.
+        documents: for documents, the names of all, also of those without a box.
         index: (K,) each item's graph or node in `graphs`; None where it is the item's own number.
     """
 
@@ -101,6 +102,7 @@ class Dataset:
     file_labels: FileLabels | None = field(default=None, repr=False)
     boxes: np.ndarray | None = field(default=None, repr=False)
     pages: np.ndarray | None = field(default=None, repr=False)
+    documents: tuple[str, ...] = field(default=(), repr=False)
     index: np.ndarray | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
@@ -156,12 +158,12 @@ class Dataset:
         columns: dict[str, Any] = {
             each.name: cells[order]
             for each in fields(self)
-            if isinstance(cells := getattr(self, each.name), np.ndarray)
+            if isinstance(cells := getattr(self, each.name), np.ndarray) and each.name != "index"
         }
         for name in ("details", "targets"):
             columns[name] = {key: cells[order] for key, cells in getattr(self, name).items()}
         index = self._index[order]
-        return replace(self, **columns | {"index": index if (np.diff(index) < 0).any() else None})
+        return replace(self, index=index if (np.diff(index) < 0).any() else None, **columns)
 
     @property
     def _index(self) -> np.ndarray:

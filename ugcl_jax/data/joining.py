@@ -56,6 +56,7 @@ def concatenated(parts: Sequence[Dataset]) -> Dataset:
         keys=keys,
         boxes=None if first.boxes is None else np.vstack([part.boxes for part in parts]),  # type: ignore[misc]
         pages=optional("pages"),
+        documents=tuple(document for part in parts for document in part.documents),
         presumed=optional("presumed", False),
         details={key: column([p.details.get(key) for p in parts]) for key in first.details},
         unreadable=tuple(

@@ -1,4 +1,4 @@
-"""Read any supported data, given a path or a catalogue name."""
+"""Read any supported data, given a path, a catalogue name or a Python object."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,11 +12,13 @@ from ugcl_jax.data.catalogue import BUNDLED, CATALOGUE
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.files import Files, is_container
 from ugcl_jax.data.formats.network_parts import NetworkPart, network_dataset
-from ugcl_jax.data.formats.user_tables import Reading, read_user_tables
+from ugcl_jax.data.formats.objects import InMemory
+from ugcl_jax.data.formats.user_files import Found, Reading, read_user_files
 from ugcl_jax.data.joining import concatenated
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.progress import at_once
+from ugcl_jax.data.sources import Source, sources_of
 from ugcl_jax.data.tables.choosing import refuse_column_options
 from ugcl_jax.errors import InputError, notify
 
@@ -33,26 +35,29 @@ _FORMATS = (
 
 
 def load(
-    source: str | Path | Sequence[str | Path],
-    options: ReadOptions | None = None,
-    featuriser: Mapping[str, Any] | None = None,
+    source: Any, options: ReadOptions | None = None, featuriser: Mapping[str, Any] | None = None
 ) -> Dataset:
     """Read a dataset.
 
     Args:
         source: a path, whose format is detected, or a name from the catalogue. A catalogue name
             wins over a file of the same name, which is reached as `./name` or as a `Path`.
-            Several give their items in turn, and those of one network are joined into it.
+            Several give their items in turn, and those of one network are joined into it. Or data
+            in memory: a DataFrame, a list of dicts or of SMILES, a mapping of `nodes` and `edges`,
+            or NetworkX or PyG graphs.
         options: how to read it.
         featuriser: that of an earlier dataset, to make the same columns. Labels may then be absent.
 
     Raises:
         InputError: the data is missing, damaged, over a limit, or not what `featuriser` describes.
     """
-    options, parts, nodes = options or ReadOptions(), [], 0
-    sources = [source] if isinstance(source, str | os.PathLike) else source
-    if not sources:
-        raise InputError("there is no data to read; give a path or a catalogue name")
+    return read_whole(sources_of(source), options or ReadOptions(), featuriser)
+
+
+def read_whole(
+    sources: Sequence[Source], options: ReadOptions, featuriser: Mapping[str, Any] | None
+) -> Dataset:
+    parts, nodes = [], 0
     for part in read_sources(sources, options, featuriser, in_chunks=False):
         parts.append(part)
         nodes += part.graphs.node_count
@@ -62,7 +67,7 @@ def load(
 
 
 def read_sources(
-    sources: Sequence[str | Path],
+    sources: Sequence[Source],
     options: ReadOptions,
     featuriser: Mapping[str, Any] | None,
     in_chunks: bool,
@@ -94,7 +99,9 @@ def read_sources(
         yield from at_once(network_dataset(network, options, featuriser))
 
 
-def _read(source: str | Path, reading: Reading) -> Iterator[Dataset] | NetworkPart:
+def _read(source: Source, reading: Reading) -> Found:
+    if isinstance(source, InMemory):
+        return source.read(source.name, reading)
     if source == BUNDLED:
         refuse_column_options(BUNDLED, reading.options)
         return at_once(_imported("molecules", "nci_demo")(reading.featuriser))
@@ -120,7 +127,7 @@ def _read_entry(name: str, options: ReadOptions, featuriser: Mapping[str, Any] |
     return replace(dataset, name=name, protocol=entry.protocol)
 
 
-def _read_path(path: Path, reading: Reading) -> Iterator[Dataset] | NetworkPart:
+def _read_path(path: Path, reading: Reading) -> Found:
     if is_container(path):
         with Files(path, reading.options) as files:
             found = ((module, name) for sign, module, name in _FORMATS if files.matching(sign))
@@ -128,7 +135,7 @@ def _read_path(path: Path, reading: Reading) -> Iterator[Dataset] | NetworkPart:
             if reader is not None:
                 refuse_column_options(files.name, reading.options)
                 return at_once(_imported(*reader)(files, reading.featuriser))
-    return read_user_tables(path, reading)
+    return read_user_files(path, reading)
 
 
 def _imported(module: str, function: str) -> Callable[..., Any]:

@@ -1,17 +1,17 @@
 """How a model reads data: with its featuriser, and by the label columns that it remembers."""
 
 import json
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from ugcl_jax.data.chunks import load_chunks
 from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.formats.objects import InMemory
 from ugcl_jax.data.labels import target_columns, with_numeric_labels
 from ugcl_jax.data.load import load
 from ugcl_jax.data.options import Earlier, ReadOptions
+from ugcl_jax.data.sources import Source, sources_of
 from ugcl_jax.errors import InputError, listing, notify
 from ugcl_jax.estimator import columns
 from ugcl_jax.estimator.cluster import Peers
@@ -19,25 +19,22 @@ from ugcl_jax.graphs.labels import Column
 from ugcl_jax.methods.labelling import labelling_of
 from ugcl_jax.methods.settings import Settings
 
-Data: TypeAlias = Dataset | str | Path | Sequence[str | Path]
-Share: TypeAlias = Dataset | list[str | Path]
+Data: TypeAlias = Any
+"""A `Dataset`, or whatever `load` reads."""
 
-
-def sources_of(data: Data) -> list[str | Path]:
-    """The paths or catalogue names that `data` is."""
-    sources = list(data) if isinstance(data, list | tuple) else [data]
-    if not sources or not all(isinstance(source, str | os.PathLike) for source in sources):
-        raise InputError(
-            "data should be a Dataset, a path, a catalogue name, or a list of paths; "
-            "with distributed, only the latter three"
-        )
-    return sources  # type: ignore[return-value]
+Share: TypeAlias = Dataset | list[Source]
 
 
 def share_of(data: Data, peers: Peers) -> Share:
     """This process's part of `data`."""
-    is_whole = isinstance(data, Dataset) and peers.count == 1
-    return data if is_whole else peers.share(sources_of(data))  # type: ignore[return-value]
+    if peers.count == 1:
+        return data if isinstance(data, Dataset) else sources_of(data)
+    # Each process may hold other data in memory, of which all but one's would be lost.
+    if isinstance(data, Dataset) or any(isinstance(each, InMemory) for each in sources_of(data)):
+        raise InputError(
+            "with distributed, data should be a path, a catalogue name or a list of those"
+        )
+    return peers.share(sources_of(data))
 
 
 def chunks_of(
@@ -47,7 +44,7 @@ def chunks_of(
 
 
 def whole(data: Data, options: ReadOptions, featuriser: dict[str, Any] | None = None) -> Dataset:
-    return data if isinstance(data, Dataset) else load(sources_of(data), options, featuriser)
+    return data if isinstance(data, Dataset) else load(data, options, featuriser)
 
 
 def as_json(values: Any) -> dict[str, Any]:

@@ -36,13 +36,13 @@ from ugcl_jax.storage.files import FORMAT
 class Model:
     """A learner's state with all that it takes to read new data. It never changes in place.
 
-    >>> from ugcl_jax import from_smiles
-    >>> model = Model.create(from_smiles(["CCO", "CCCO", "CCN", "CCCN"], ["O", "O", "N", "N"]))
-    >>> model = model.learn(from_smiles(["CCS", "CCCS"], ["S", "S"]))
-    >>> model.predict(from_smiles(["CCCS", "CCO"])).labels.tolist()
+    >>> model = Model.create({"smiles": ["CCO", "CCCO", "CCN", "CCCN"], "label": list("OONN")})
+    >>> model = model.learn({"smiles": ["CCS", "CCCS"], "label": ["S", "S"]})
+    >>> model.predict(["CCCS", "CCO"]).labels.tolist()
     ['S', 'O']
 
-    Data is a `Dataset`, or a path, a catalogue name or a list of those, read as `options` say.
+    Data is a `Dataset`, or whatever `ugcl_jax.load` reads, as `options` say: paths, catalogue
+    names, DataFrames, lists of dicts or of SMILES, and graphs of NetworkX or PyG.
 
     Attributes:
         method: the name of the learner.

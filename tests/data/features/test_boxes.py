@@ -42,6 +42,18 @@ def test_links_say_where_the_sender_lies(monkeypatch, pairs_at_once):
     assert kinds(build()) == expected  # the last box is aligned with the first, but too far
 
 
+@pytest.mark.parametrize("grid", [1, 25])
+def test_the_tree_finds_the_links_that_all_pairs_give(monkeypatch, grid):
+    rng = np.random.default_rng(grid)
+    starts = rng.integers(400, size=(300, 2)) // grid * grid
+    corners = np.hstack([starts, starts + rng.integers(60, size=(300, 2)) // grid * grid]) / 460
+    found = []
+    for tile in (4, 300):
+        monkeypatch.setattr(box_links, "TILE_BOXES", tile)
+        found.append(box_links.nearest_neighbours(corners, np.array([0, 300])))
+    np.testing.assert_array_equal(*found)
+
+
 def test_input_order_units_and_company_change_nothing():
     alone = build()
     order = np.random.default_rng(0).permutation(12)

@@ -18,8 +18,8 @@ from ugcl_jax.graphs.collection import GraphSet, offsets_of
 KIND = "documents"
 # Raise this with any change to the links or the columns: saved models depend on both.
 VERSION = 1
+CORNERS = "x0", "y0", "x1", "y1"
 MAX_COORDINATE = 1e15
-# Linking compares every pair of boxes on a page.
 MAX_PAGE_BOXES = 20_000
 
 
@@ -33,6 +33,8 @@ def documents_dataset(
     ids: np.ndarray | None = None,
     rows: np.ndarray | None = None,
     pages: np.ndarray | None = None,
+    rises: np.ndarray | None = None,
+    names: Sequence[str] | None = None,
     split: np.ndarray | None = None,
     task: np.ndarray | None = None,
     unreadable: Sequence[Unreadable] = (),
@@ -50,15 +52,19 @@ def documents_dataset(
         ids: (K,) text; by default the row.
         rows: (K,) each box's row in the input; by default 1 to K.
         pages: (K,) each box's page. Links and geometry stay within a page.
+        rises: (K,) true where y grows upwards instead.
+        names: those of all documents, if some have no box.
         split, task, unreadable: as in `Dataset`.
         featuriser: a saved model's, which must be this version's.
     """
     _check_featuriser(featuriser, name)
     count = len(documents)
-    if not count:
+    if not count and featuriser is None:
         raise InputError(f"{name} has no text box; it needs at least one")
     rows = np.arange(1, count + 1) if rows is None else np.asarray(rows)
-    boxes = _upright(np.asarray(boxes, np.float64), rows, name)
+    boxes = given = _upright(np.asarray(boxes, np.float64).reshape(count, 4), rows, name)
+    if rises is not None:
+        boxes = np.where(rises[:, None], given[:, [0, 3, 2, 1]] * [1, -1, 1, -1], given)
     documents, texts = np.asarray(documents, object), np.asarray(texts, object)
     pages = np.full(count, "", object) if pages is None else np.asarray(pages, object)
     document_codes, _ = _by_first_appearance(documents)
@@ -76,7 +82,7 @@ def documents_dataset(
     boxes, groups = boxes[order], document_codes[order]
     page_offsets = _page_offsets(groups, page_codes[order], documents[order], name)
     graphs = _graphs(boxes, groups, page_offsets, text_codes[order], distinct_texts)
-    corners = dict(zip(("x0", "y0", "x1", "y1"), _spelt(boxes).T, strict=True))
+    corners = dict(zip(CORNERS, _spelt(given[order]).T, strict=True))
     details = {"document": documents[order], **corners, "text": texts[order]}
     keys = zip(map(str, pages[order]), *details.values(), strict=True)
     return Dataset(
@@ -96,6 +102,7 @@ def documents_dataset(
         unreadable=tuple(unreadable),
         boxes=boxes,
         pages=pages[order],
+        documents=tuple(dict.fromkeys(documents if names is None else names)),
     )
 
 
@@ -124,29 +131,29 @@ def _upright(boxes: np.ndarray, rows: np.ndarray, name: str) -> np.ndarray:
 def _by_first_appearance(values: np.ndarray) -> tuple[np.ndarray, list[Any]]:
     """A code from 0 for each value, and the distinct values."""
     codes: dict[Any, int] = {}
-    return np.array([codes.setdefault(value, len(codes)) for value in values]), list(codes)
+    return np.array([codes.setdefault(value, len(codes)) for value in values], int), list(codes)
 
 
 def _ranks(texts: list[str]) -> np.ndarray:
     """Each text's place among the distinct ones, shorter first, so that page 9 precedes 10."""
     ordered = sorted(set(texts), key=lambda text: (len(text), text))
     places = {text: place for place, text in enumerate(ordered)}
-    return np.array([places[text] for text in texts])
+    return np.array([places[text] for text in texts], int)
 
 
 def _spelt(boxes: np.ndarray) -> np.ndarray:
     """Coordinates as text, with 12.0 as "12"."""
     distinct, position = np.unique(boxes, return_inverse=True)
-    return np.array([f"{value + 0:.15g}" for value in distinct], object)[position]
+    return np.array([f"{value + 0:.15g}" for value in distinct.tolist()], object)[position]
 
 
 def _page_offsets(
     groups: np.ndarray, pages: np.ndarray, documents: np.ndarray, name: str
 ) -> np.ndarray:
     """Where each page starts among boxes that are sorted by document and page."""
-    starts = np.flatnonzero(np.r_[True, (np.diff(groups) != 0) | (np.diff(pages) != 0)])
+    starts = np.flatnonzero(np.diff(groups, prepend=-1) | np.diff(pages, prepend=-1))
     sizes = np.diff(starts, append=len(groups))
-    if sizes.max() > MAX_PAGE_BOXES:
+    if sizes.max(initial=0) > MAX_PAGE_BOXES:
         raise InputError(
             f"{name}: document {documents[starts[sizes.argmax()]]!r} has {sizes.max():,} boxes on "
             f"one page, over the limit of {MAX_PAGE_BOXES:,}; divide it with a page column"

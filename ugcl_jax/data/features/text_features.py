@@ -96,7 +96,7 @@ def _statistics(texts: list[str]) -> np.ndarray:
 def _patterns(folded: list[str]) -> np.ndarray:
     # Folding the digits makes many texts equal.
     found = {text: [p.search(text) is not None for p in _PATTERNS] for text in set(folded)}
-    return np.array([found[text] for text in folded], np.float32)
+    return np.array([found[text] for text in folded], np.float32).reshape(-1, len(_PATTERNS))
 
 
 def _shapes(folded: str) -> list[str]:

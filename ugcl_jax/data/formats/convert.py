@@ -169,18 +169,30 @@ def from_pyg(
     as the split. `edge_attr`, (E, D) or (E,), gives edge features and never weights.
     """
     listed = _listed(data, "edge_index", "a PyG Data object", name)
-    parts = []
-    for where, graph in listed:
-        starts = getattr(graph, "ptr", None)
-        sizes = getattr(graph, "num_nodes", None) if starts is None else np.diff(as_array(starts))
-        edges = [] if graph.edge_index is None else graph.edge_index
-        edges = as_numbers(edges, f"{where}: edge_index").T
-        features, weights = getattr(graph, "x", None), getattr(graph, "edge_weight", None)
-        edge_features = getattr(graph, "edge_attr", None)
-        parts.append(Part(where, sizes, edges, features, weights, edge_features))
+    parts = [_pyg_part(where, graph) for where, graph in listed]
     labels = _joined_columns([(f"{where}: y", getattr(g, "y", None)) for where, g in listed])
     split = _joined_columns([(f"{where}: masks", _pyg_split(where, g)) for where, g in listed])
     return parts_dataset(name, parts, labels, scenario, options, featuriser, split=split)
+
+
+def unlabelled_pyg(
+    data: Any, *, options: ReadOptions, featuriser: Mapping[str, Any] | None, name: str
+) -> Dataset:
+    """As `from_pyg` without `y` and the masks. The items are a lone graph's nodes, or graphs."""
+    listed = _listed(data, "edge_index", "a PyG Data object", name)
+    parts = [_pyg_part(where, graph) for where, graph in listed]
+    is_lone = any(graph is data for _, graph in listed) and getattr(data, "ptr", None) is None
+    scenario: Scenario = (featuriser or {}).get("scenario") or ("nodes" if is_lone else "graphs")
+    return parts_dataset(name, parts, None, scenario, options, featuriser, needs_labels=False)
+
+
+def _pyg_part(where: str, graph: Any) -> Part:
+    starts = getattr(graph, "ptr", None)
+    sizes = getattr(graph, "num_nodes", None) if starts is None else np.diff(as_array(starts))
+    edges = [] if graph.edge_index is None else graph.edge_index
+    edges = as_numbers(edges, f"{where}: edge_index").T
+    features, weights = getattr(graph, "x", None), getattr(graph, "edge_weight", None)
+    return Part(where, sizes, edges, features, weights, getattr(graph, "edge_attr", None))
 
 
 def _listed(graphs: Any, attribute: str, expected: str, name: str) -> list[tuple[str, Any]]:

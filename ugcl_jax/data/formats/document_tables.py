@@ -8,47 +8,41 @@ from typing import Any
 
 import numpy as np
 
-from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.dataset import Dataset, Unreadable
 from ugcl_jax.data.features.boxes import documents_dataset
+from ugcl_jax.data.formats.box_columns import BoxColumns, box_roles
 from ugcl_jax.data.limits import check_nodes
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.progress import report_progress
 from ugcl_jax.data.tables.choosing import lone_table, needed
-from ugcl_jax.data.tables.headers import folded, has_roles, matches
+from ugcl_jax.data.tables.headers import folded, matches
 from ugcl_jax.data.tables.label_columns import Annotations, chosen_labels
-from ugcl_jax.data.tables.numerals import numbers
 from ugcl_jax.data.tables.table import Table, tally
-from ugcl_jax.errors import InputError, listing, notify, quoted
+from ugcl_jax.errors import InputError, listing, notify
 from ugcl_jax.graphs.collection import BACKGROUND, among
 
-CORNERS = ("x0", "y0", "x1", "y1")
-EXTENTS = ("left", "top", "width", "height")
 TESSERACT_WORD_LEVEL = "5"
 CHUNK_BOXES = 2**14
 _MOST_CHUNKS_TIED = 8
-
-
-def is_document_header(cells: list[str]) -> bool:
-    """Whether `cells` name most of a box, so that a missing column can be named in an error."""
-    return any(sum(has_roles(cells, role) for role in box) >= 3 for box in (CORNERS, EXTENTS))
 
 
 def table_documents(
     table: Table, options: ReadOptions, featuriser: Mapping[str, Any] | None, in_chunks: bool
 ) -> Iterator[Dataset]:
     """The documents of a table. A chunk is a run of rows that holds only whole documents."""
-    roles = needed(table, "document", "text", *_box_roles(table))
-    table = lone_table(table, roles, options, featuriser)
+    form = box_roles(table.headers)
+    table = lone_table(table, needed(table, "document", "text", *form), options, featuriser)
     headers = [folded(header) for header in table.headers]
-    # Tesseract's other rows outline pages, blocks and lines, and hold no text.
     level = headers.index("level") if {"level", "wordnum"} <= set(headers) else None
-    is_one = level is not None and not matches(table.headers, "document")
+    # Tesseract and pdfplumber write a file for each document.
+    is_one = (level is not None or "doctop" in headers) and not matches(table.headers, "document")
     document = None if is_one else table.require("document")
+    box_columns, text = BoxColumns(table, options), table.require("text")
     stops = _stops(table, document, level) if in_chunks else [len(table)]
     spans = list(pairwise([0, *stops]))
     largest = max(stop - start for start, stop in spans)
     check_nodes(largest, len(table), table.name, options)
-    roles = needed(table, "document", "text", "page", "box", *_box_roles(table))
+    roles = needed(table, "document", "text", "page", "box", *form)
     columns = chosen_labels(table, options, roles)
     if columns.targets and options.blank == "other":
         raise InputError("in a named target a blank is unknown; fill it in, and leave out --blank")
@@ -57,21 +51,29 @@ def table_documents(
         written = compress(annotations.file.labels, _are_boxes(table, level))
         background = _Background(table.name, tally(written), options)
     for start, stop in spans:
-        part = table.part(start, stop)
-        rows = np.flatnonzero(list(_are_boxes(part, level)))
+        part = box_columns.table.part(start, stop)
         if document is None:
-            documents = np.full(len(part), Path(table.name).stem, object)
+            names = [Path(table.name).stem]
+            documents = np.full(len(part), names[0], object)
         else:
             documents = part.filled_names(document)
+            names = list(documents)
+        boxes = box_columns.read(part, np.flatnonzero(list(_are_boxes(part, level))), documents)
+        rows, ids = boxes.rows, part.ids(part.find("box"))
+        if stop == len(table):
+            box_columns.report()
         dataset = documents_dataset(
             table.name,
             documents[rows],
-            _boxes(part)[rows],
-            np.array(part.columns[part.require("text")], object)[rows],
+            boxes.corners,
+            np.array(part.columns[text], object)[rows],
             part.names(None)[rows],
-            ids=part.ids(part.find("box"))[rows],
+            ids=ids[rows],
             rows=start + rows + 1,
-            pages=part.names(part.find("page"))[rows],
+            pages=boxes.pages,
+            rises=boxes.rises,
+            names=names,
+            unreadable=[Unreadable(start + k + 1, ids[k], why) for k, why in boxes.faults.items()],
             featuriser=featuriser,
         )
         fields = annotations.fields(part, dataset.rows - 1 - start, together=documents)
@@ -81,9 +83,11 @@ def table_documents(
 
 
 def _are_boxes(table: Table, level: int | None) -> Iterable[bool]:
+    """Tesseract's other rows outline pages, blocks and lines. Its blank words are ruled lines."""
     if level is None:
         return repeat(True, len(table))
-    return map(TESSERACT_WORD_LEVEL.__eq__, table.name_cells(level))
+    cells = zip(table.name_cells(level), table.columns[table.require("text")], strict=True)
+    return (kind == TESSERACT_WORD_LEVEL and text != "" for kind, text in cells)
 
 
 def _stops(table: Table, document: int | None, level: int | None) -> list[int]:
@@ -106,31 +110,6 @@ def _stops(table: Table, document: int | None, level: int | None) -> list[int]:
             "their rows lie scattered; sorted by document, a file needs the least memory"
         )
     return [*(stops if boxes else stops[:-1]), len(table)]
-
-
-def _box_roles(table: Table) -> tuple[str, ...]:
-    return max((CORNERS, EXTENTS), key=lambda box: sum(has_roles(table.headers, r) for r in box))
-
-
-def _boxes(table: Table) -> np.ndarray:
-    """(R, 4) x0, y0, x1, y1, from either way of giving a box."""
-    roles = _box_roles(table)
-    columns = [table.require(role) for role in roles]
-    boxes = np.stack([numbers(table, column) for column in columns], axis=1)
-    if len(gaps := np.argwhere(np.isnan(boxes))):
-        row, corner = gaps[0]
-        header = quoted(table.headers[columns[corner]])
-        raise table.error(row, f"the box has no {header}; fill it in or delete the row")
-    if roles is EXTENTS:
-        boxes[:, 2:] += boxes[:, :2]
-    if len(backwards := np.argwhere(boxes[:, 2:] < boxes[:, :2])):
-        row, axis = backwards[0]
-        start, end = roles[axis], roles[axis + 2]
-        problem = f"{end} is negative" if roles is EXTENTS else f"{end} is less than {start}"
-        raise table.error(
-            row, f"{problem}; a box runs from its top left corner to its bottom right one"
-        )
-    return boxes
 
 
 class _Background:

@@ -5,8 +5,15 @@ from pathlib import PurePosixPath
 
 from ugcl_jax.data.files import Files
 from ugcl_jax.data.tables.cells import Row
-from ugcl_jax.data.tables.finding import TableLayout, data_files, parse_table, sheet_table
+from ugcl_jax.data.tables.finding import (
+    TableLayout,
+    data_files,
+    parquet_files,
+    parse_table,
+    sheet_table,
+)
 from ugcl_jax.data.tables.headers import bare, has_roles
+from ugcl_jax.data.tables.parquet import is_parquet, parquet_table
 from ugcl_jax.data.tables.table import Table
 from ugcl_jax.errors import InputError, listing
 
@@ -31,7 +38,12 @@ LAYOUTS = {
 
 def graph_files(files: Files) -> dict[str, str]:
     """The member that holds each of the tables that are there."""
-    return _by_role(files.name, {file: PurePosixPath(file).stem for file in data_files(files)})
+
+    def among(members: list[str]) -> dict[str, str]:
+        return _by_role(files.name, {file: PurePosixPath(file).stem for file in members})
+
+    found = among(data_files(files))
+    return found if found.keys() >= set(_NEEDED) else among(parquet_files(files)) | found
 
 
 def graph_sheets(name: str, sheets: Mapping[str, list[Row]]) -> dict[str, str]:
@@ -61,12 +73,14 @@ def folder_tables(files: Files, may_be_part: bool) -> dict[str, Table]:
     members = graph_files(files)
     if not (may_be_part and members):
         require_tables(files.name, members)
-    return {
-        role: parse_table(
-            f"{files.name}/{member}", files.chunks(member), files.options, LAYOUTS[role]
-        )
-        for role, member in members.items()
-    }
+    return {role: _member_table(files, member, role) for role, member in members.items()}
+
+
+def _member_table(files: Files, member: str, role: str) -> Table:
+    given = f"{files.name}/{member}", files.chunks(member), files.options
+    if is_parquet(member, b""):
+        return parquet_table(*given, is_of_graph=True)
+    return parse_table(*given, LAYOUTS[role])
 
 
 def require_tables(name: str, roles: Container[str]) -> None:

@@ -182,6 +182,12 @@ def tables_dataset(
     )
 
 
+def taught_scenario(featuriser: Mapping[str, Any] | None) -> Scenario | None:
+    """That of a model that was taught on tables of graphs."""
+    kind = None if featuriser is None else featuriser.get("kind")
+    return next((scenario for scenario, form in _FORMS.items() if form.kind == kind), None)
+
+
 def _chosen_columns(
     tables: Mapping[str, Table],
     scenario: Scenario,
@@ -216,8 +222,7 @@ def _scenario(tables: Mapping[str, Table], featuriser: Mapping[str, Any] | None)
     if all(table.find("graph") is None for table in tables.values()):
         return "nodes"
     # Graphs to predict have no labels, and so need no table of their own.
-    predicts_graphs = featuriser is not None and featuriser.get("kind") == _FORMS["graphs"].kind
-    return "graphs" if predicts_graphs else "nodes-in-graphs"
+    return "graphs" if taught_scenario(featuriser) == "graphs" else "nodes-in-graphs"
 
 
 def _nodes(tables: Mapping[str, Table], form: _Form) -> _Nodes:

@@ -86,6 +86,7 @@ def parts_dataset(
     split: np.ndarray | None = None,
     ids: np.ndarray | None = None,
     needs_edge_features: bool = False,
+    needs_labels: bool = True,
 ) -> Dataset:
     """The dataset of all `parts`. `labels`, `split` and `ids` are text, with an entry per item.
 
@@ -100,7 +101,7 @@ def parts_dataset(
     arrays = _joined(parts, name)
     with nullcontext() if needs_edge_features else left_out_if_faulty():
         arrays = replace(arrays, edge_attributes=_joined_edge_features(parts, name, options))
-    if labels is None and featuriser is None:
+    if labels is None and featuriser is None and needs_labels:
         raise InputError(f"{name} has no labels; give one for each graph or for each node")
     scenario = scenario or (featuriser or {}).get("scenario")
     scenario = scenario or _inferred_scenario(labels, len(arrays.sizes), int(arrays.sizes.sum()))

@@ -2,17 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from ugcl_jax.data.dataset import Dataset
-from ugcl_jax.data.features.boxes import MAX_COORDINATE, documents_dataset
 from ugcl_jax.data.files import Files
-from ugcl_jax.data.limits import check_limit
+from ugcl_jax.data.formats.annotated_boxes import Box, add_box, boxes_dataset, hull_of, malformed
 from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.collection import BACKGROUND
 
@@ -21,22 +17,14 @@ SPLITS = {"train": "train", "dev": "valid", "valid": "valid", "val": "valid", "t
 MIN_CHARACTERS, MIN_RUN, MIN_SHARE = 4, 3, 0.8
 
 
-class _Box(NamedTuple):
-    document: str
-    split: str
-    hull: tuple[float, float, float, float]
-    text: str
-    label: str
-
-
 def read_sroie(files: Files, featuriser: Mapping[str, Any] | None = None) -> Dataset:
     """Read `{train,test}/box/ID.txt`, labelled by `sroie_label` from `entities/ID.txt`."""
     entities = {}
     for name in files.matching(r"entities/[^/]+\.txt"):
-        with _malformed(files.where(name), "a JSON object of company, date, address and total"):
+        with malformed(files.where(name), "a JSON object of company, date, address and total"):
             fields = json.loads(files.text(name))
             entities[_receipt(name)] = {k: _squeezed(str(v or "")) for k, v in fields.items()}
-    boxes: list[_Box] = []
+    boxes: list[Box] = []
     for name in files.matching(r"box/[^/]+\.txt"):
         document, split = _receipt(name)
         fields = entities.get((document, split))
@@ -44,13 +32,13 @@ def read_sroie(files: Files, featuriser: Mapping[str, Any] | None = None) -> Dat
             raise InputError(f"{files.where(name)} has no file in entities/; add it or remove both")
         for row, line in enumerate(files.text(name).split("\n"), 1):
             if line.strip():
-                with _malformed(f"{files.where(name)}, row {row}", "8 coordinates, then the text"):
+                with malformed(f"{files.where(name)}, row {row}", "8 coordinates, then the text"):
                     cells = line.split(",", 8)  # the transcript's own commas are not quoted
-                    hull = _hull(cells[0:8:2], cells[1:8:2])
+                    hull = hull_of(cells[0:8:2], cells[1:8:2])
                 text = "".join(cells[8:])
                 label = "" if fields is None else sroie_label(text, fields)
-                _add(files, boxes, _Box(document, split, hull, text, label))
-    return _dataset(files, boxes, featuriser)
+                add_box(files, boxes, Box(document, split, hull, text, label))
+    return boxes_dataset(files, boxes, featuriser)
 
 
 def sroie_label(text: str, entities: Mapping[str, str]) -> str:
@@ -74,42 +62,40 @@ def sroie_label(text: str, entities: Mapping[str, str]) -> str:
 
 def read_cord(files: Files, featuriser: Mapping[str, Any] | None = None) -> Dataset:
     """Read `{train,dev,test}/json/*.json`. A node is a line, and its box the hull of its words."""
-    boxes: list[_Box] = []
+    boxes: list[Box] = []
     for name in files.matching(r"json/[^/]+\.json"):
         document, split = _receipt(name)
-        with _malformed(files.where(name), "JSON with a list under valid_line"):
+        with malformed(files.where(name), "JSON with a list under valid_line"):
             lines = list(json.loads(files.text(name))["valid_line"])
         for number, line in enumerate(lines, 1):
-            with _malformed(
-                f"{files.where(name)}, valid_line {number}", "words with quad and text"
-            ):
+            with malformed(f"{files.where(name)}, valid_line {number}", "words with quad and text"):
                 if words := line["words"]:
                     xs, ys = ([w["quad"][a + k] for w in words for k in "1234"] for a in "xy")
                     text = " ".join(word["text"] for word in words)
                     # Version 1 spells as `menu.sub_nm` what version 2 spells as `menu.sub.nm`.
                     label = line.get("category", "").replace("menu.sub.", "menu.sub_")
-                    _add(files, boxes, _Box(document, split, _hull(xs, ys), text, label))
-    return _dataset(files, boxes, featuriser)
+                    add_box(files, boxes, Box(document, split, hull_of(xs, ys), text, label))
+    return boxes_dataset(files, boxes, featuriser)
 
 
 def read_wildreceipt(files: Files, featuriser: Mapping[str, Any] | None = None) -> Dataset:
     """Read `train.txt` and `test.txt`. Values are classes, keys `other`, and Ignore unlabelled."""
     classes = _wildreceipt_classes(files)
     parts = {split: name for split in ("train", "test") if (name := files.find(f"{split}.txt"))}
-    boxes: list[_Box] = []
+    boxes: list[Box] = []
     for split, name in (parts or {"test": files.require("test.txt")}).items():
         for row, line in enumerate(files.text(name).split("\n"), 1):
             if not line.strip():
                 continue
             expected = "JSON with file_name and annotations (box, text, a label of class_list.txt)"
-            with _malformed(f"{files.where(name)}, row {row}", expected):
+            with malformed(f"{files.where(name)}, row {row}", expected):
                 receipt = json.loads(line)
                 for box in receipt["annotations"]:
-                    hull = _hull(box["box"][0::2], box["box"][1::2])
+                    hull = hull_of(box["box"][0::2], box["box"][1::2])
                     label = classes[box["label"]] if "label" in box else ""
                     document = f"{split}/{receipt['file_name']}"
-                    _add(files, boxes, _Box(document, split, hull, str(box["text"] or ""), label))
-    return _dataset(files, boxes, featuriser)
+                    add_box(files, boxes, Box(document, split, hull, str(box["text"] or ""), label))
+    return boxes_dataset(files, boxes, featuriser)
 
 
 def _wildreceipt_classes(files: Files) -> dict[int, str]:
@@ -143,41 +129,3 @@ def _lies_in(text: str, entity: str) -> bool:
         if text[start : start + MIN_RUN] in entity:
             covered.update(range(start, start + MIN_RUN))
     return len(covered) >= MIN_SHARE * len(text)
-
-
-def _hull(xs: Sequence[Any], ys: Sequence[Any]) -> tuple[float, float, float, float]:
-    xs, ys = list(map(float, xs)), list(map(float, ys))
-    if len(xs) < 4 or len(xs) != len(ys) or not sum(map(abs, xs + ys)) <= MAX_COORDINATE:
-        raise ValueError("not a box")
-    return min(xs), min(ys), max(xs), max(ys)
-
-
-@contextmanager
-def _malformed(where: str, expected: str) -> Iterator[None]:
-    """Name the place where a record does not have the expected form."""
-    try:
-        yield
-    except InputError:
-        raise
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
-        raise InputError(f"{where}: expected {expected}; mend it, or get a fresh copy") from None
-
-
-def _add(files: Files, boxes: list[_Box], box: _Box) -> None:
-    check_limit("nodes", len(boxes) + 1, str(files.path), files.options)
-    boxes.append(box)
-
-
-def _dataset(files: Files, boxes: list[_Box], featuriser: Mapping[str, Any] | None) -> Dataset:
-    # A folder and an archive list their members in different orders.
-    boxes = sorted(boxes, key=lambda box: box.document)
-    split = np.array([box.split for box in boxes], object)
-    return documents_dataset(
-        files.name,
-        np.array([box.document for box in boxes], object),
-        np.array([box.hull for box in boxes]),
-        np.array([box.text for box in boxes], object),
-        np.array([box.label for box in boxes], object),
-        split=split if len(set(split)) > 1 else None,  # one part alone is split afresh
-        featuriser=featuriser,
-    )

@@ -39,11 +39,16 @@ def data_files(files: Files) -> list[str]:
     return files.matching(r"(?!~\$|readme|licen[cs]e)[^/]*\.(csv|tsv|txt|xlsx|smi|sdf)")
 
 
+def parquet_files(files: Files) -> list[str]:
+    """These count only where `data_files` do not suffice, since they are often copies of them."""
+    return files.matching(r"[^/]*\.parquet")
+
+
 def single_file(files: Files) -> tuple[str, Iterator[bytes]]:
     """The name and the bytes of a file, or of the only data file in a folder or an archive."""
     if not is_container(files.path):
         return files.names[0], files.chunks(files.names[0])
-    members = data_files(files)
+    members = data_files(files) or parquet_files(files)
     if len(members) != 1:
         raise InputError(f"{files.name} holds {len(members)} tables; give the path of one file")
     return f"{files.name}/{members[0]}", files.chunks(members[0])

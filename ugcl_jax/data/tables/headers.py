@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 SPELLINGS: dict[str, tuple[str, ...]] = {
     role: tuple(spellings.split())
@@ -25,10 +26,8 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
         "y0": "y0 y_min",
         "x1": "x1 x_max",
         "y1": "y1 y_max",
-        "left": "left",
-        "top": "top",
-        "width": "width",
-        "height": "height",
+        **{corner: corner for corner in ("x2", "y2", "x3", "y3", "x4", "y4")},
+        **{edge: edge for edge in ("left", "top", "right", "bottom", "doctop", "width", "height")},
     }.items()
 }
 """Each role's spellings, the usual one first."""
@@ -45,6 +44,7 @@ def folded(text: str) -> str:
     return "".join(unicodedata.normalize("NFKC", text).casefold().replace("_", " ").split())
 
 
+@lru_cache(maxsize=4096)
 def bare(header: str) -> str:
     """`header` without case, spacing and punctuation: `# Node-ID` gives `nodeid`."""
     return re.sub(r"\W", "", folded(header))

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from itertools import islice
 from typing import Self
 
@@ -48,9 +49,11 @@ def first_few(rows: Iterable[int], most: int, count: int | None = None) -> tuple
 
 
 def as_cell(value: object) -> str:
-    """A Python value as the text of a cell. None, NaN and pandas' NA are empty."""
-    is_nan = isinstance(value, float | np.floating) and np.isnan(value)
-    return "" if value is None or is_nan or str(value) == "<NA>" else tidy(str(value)).strip()
+    """A Python value as the text of a cell. None, NaN, and pandas' NA and NaT are empty."""
+    text = str(value)
+    if value is None or text == "<NA>" or (text in ("nan", "NaT") and not isinstance(value, str)):
+        return ""
+    return text.removesuffix(" 00:00:00") if isinstance(value, datetime) else tidy(text).strip()
 
 
 def as_name(cell: str) -> str:

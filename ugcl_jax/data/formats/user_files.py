@@ -1,0 +1,164 @@
+"""Users' own data: which kind a path or a table holds, and its reader.
+
+The molecule reader is imported only when it is needed, because it brings RDKit with it.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.files import Files, is_container
+from ugcl_jax.data.formats.box_columns import is_document_header
+from ugcl_jax.data.formats.document_tables import table_documents
+from ugcl_jax.data.formats.funsd import funsd_files, read_funsd
+from ugcl_jax.data.formats.graph_files import (
+    LAYOUTS,
+    folder_tables,
+    graph_files,
+    graph_sheets,
+    require_tables,
+    role_by_name,
+    workbook_tables,
+)
+from ugcl_jax.data.formats.graph_tables import tables_dataset
+from ugcl_jax.data.formats.molecule_files import LAYOUT, sdf_table, smi_table
+from ugcl_jax.data.formats.network_parts import NetworkPart, is_network
+from ugcl_jax.data.formats.networks import network_tables
+from ugcl_jax.data.formats.xml_graphs import xml_files, xml_graphs
+from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.data.progress import at_once
+from ugcl_jax.data.tables.cells import sheet_rows, workbook_or_lines
+from ugcl_jax.data.tables.choosing import refuse_column_options
+from ugcl_jax.data.tables.finding import (
+    TableLayout,
+    data_files,
+    parquet_files,
+    sheet_table,
+    single_file,
+    text_table,
+)
+from ugcl_jax.data.tables.parquet import is_parquet, parquet_table
+from ugcl_jax.data.tables.table import Table
+from ugcl_jax.errors import InputError, listing
+from ugcl_jax.graphs.collection import Scenario
+
+_TABLES = (
+    "a 'smiles' column (molecules) or the columns document, x0, y0, x1, y1 and text (documents)"
+)
+_LAYOUT = TableLayout(
+    f"{_TABLES}; for a graph, give the folder that holds nodes.csv and edges.csv, or a workbook "
+    "with the sheets nodes and edges",
+    lambda cells: LAYOUT.is_header(cells) or is_document_header(cells),
+    LAYOUT.is_data,
+)
+
+
+class Reading(NamedTuple):
+    """How one source is to be read.
+
+    Attributes:
+        is_one_of_several: if so, it may be a part of a network, even a lone table.
+        follows_network: whether an earlier source was such a part.
+    """
+
+    options: ReadOptions
+    featuriser: Mapping[str, Any] | None
+    in_chunks: bool
+    is_one_of_several: bool
+    follows_network: bool
+
+
+Found: TypeAlias = Iterator[Dataset] | NetworkPart
+
+
+def read_user_files(path: Path, reading: Reading) -> Found:
+    """The molecules or documents in a file, or the graphs in a folder, archive or workbook.
+
+    A folder or an archive that holds one table and no graph is read as that table.
+    """
+    options = reading.options
+    with Files(path, options) as files:
+        tables = data_files(files) or parquet_files(files)
+        if not tables and xml_files(files):
+            return read_networks(files.name, xml_graphs(files), reading)
+        if not tables and funsd_files(files):
+            refuse_column_options(files.name, options)
+            return at_once(read_funsd(files, reading.featuriser))
+        if is_container(path) and (len(tables) != 1 or graph_files(files)):
+            tables_by_role = folder_tables(files, reading.is_one_of_several)
+            return read_graph_tables(files.name, tables_by_role, reading)
+        name, blocks = single_file(files)
+        role = role_by_name(name) if reading.is_one_of_several else None
+        head = next(blocks, b"")
+        if is_parquet(name, head):
+            table = parquet_table(name, chain([head], blocks), options, role is not None)
+            return read_typed_table(table, reading, role)
+        content = workbook_or_lines(name, chain([head], blocks))
+    layout = _LAYOUT._replace(is_header=lambda row: _LAYOUT.is_header(row) or _is_of(role, row))
+    if isinstance(content, bytes):
+        sheets = sheet_rows(name, content, options)
+        if graph_sheets(name, sheets):
+            return read_graph_tables(name, workbook_tables(name, sheets), reading)
+        table = sheet_table(name, sheets, layout)
+    elif (suffix := Path(name).suffix.lower()) == ".sdf":
+        return _molecules(*sdf_table(name, content), reading)
+    elif suffix == ".smi":
+        return _molecules(smi_table(name, content, options), None, reading)
+    else:
+        table = text_table(name, content, options, layout)
+    return _read_table(table, reading, role)
+
+
+def read_typed_table(table: Table, reading: Reading, role: str | None = None) -> Found:
+    """As a file's table, where the header needed no search. Columns 1, 2, ... have none."""
+    is_headless = table.headers[0] == "1" and len(table) > 0
+    if not (
+        _LAYOUT.is_header(table.headers)
+        or _is_of(role, table.headers)
+        or (is_headless and LAYOUT.is_data and LAYOUT.is_data([c[0] for c in table.columns]))
+    ):
+        raise InputError(
+            f"{table.name} is in no known format: its columns are {listing(table.headers)}. "
+            f"A table needs {_TABLES}; for a graph, give the tables nodes and edges"
+        )
+    return _read_table(table, reading, role)
+
+
+def read_graph_tables(name: str, tables: dict[str, Table], reading: Reading) -> Found:
+    if reading.is_one_of_several and is_network(tables):
+        return NetworkPart(name, tables)
+    require_tables(name, tables)
+    return at_once(tables_dataset(name, tables, reading.options, reading.featuriser))
+
+
+def read_networks(name: str, graphs: list[Any], reading: Reading, are_items: bool = False) -> Found:
+    """NetworkX `graphs`, which by default are the items only if they have the labels."""
+    scenario: Scenario | None = "graphs" if are_items else None
+    tables = network_tables(name, graphs, reading.options, reading.featuriser, scenario)
+    return read_graph_tables(name, tables, reading)
+
+
+def _is_of(role: str | None, headers: list[str]) -> bool:
+    return role is not None and LAYOUTS[role].is_header(headers)
+
+
+def _read_table(table: Table, reading: Reading, role: str | None) -> Found:
+    """`role` is the one in a network that the name of its file suggests."""
+    # The nodes of a network may have a column of SMILES.
+    may_be_part = reading.follows_network or not _LAYOUT.is_header(table.headers)
+    if role and may_be_part and _is_of(role, table.headers):
+        return read_graph_tables(table.name, {role: table}, reading)
+    if is_document_header(table.headers):
+        return table_documents(table, reading.options, reading.featuriser, reading.in_chunks)
+    return _molecules(table, None, reading)
+
+
+def _molecules(table: Table, records: Sequence[str] | None, reading: Reading) -> Iterator[Dataset]:
+    from ugcl_jax.data.formats.molecules import sdf_molecules, table_molecules
+
+    given = reading.options, reading.featuriser, reading.in_chunks
+    if records is None:
+        return table_molecules(table, *given)
+    return sdf_molecules(table, records, *given)
