@@ -106,8 +106,8 @@ def test_formulas_are_escaped_and_numbers_are_not(text):
     ]
 
 
-@pytest.mark.parametrize("same_documents", [False, True])
-def test_receipts_are_taught_a_field_at_a_time(ugcl, same_documents):
+@pytest.mark.parametrize(("same_documents", "edition"), [(False, 2), (True, 2), (False, 1)])
+def test_receipts_are_taught_a_field_at_a_time(ugcl, same_documents, edition):
     for number, field in enumerate(("shop", "date", "total")):
         documents = range(12) if same_documents else range(12 * number, 12 * number + 12)
         lesson = ugcl(
@@ -116,11 +116,13 @@ def test_receipts_are_taught_a_field_at_a_time(ugcl, same_documents):
             write_csv(Path("lesson.csv"), RECEIPT_HEADER, receipt_rows(documents, [field])),
             "--set",
             "random_features=256",
+            "--set",
+            f"edition={edition}",
         )
         assert lesson.status == 0
         assert "taken as background" in lesson.err
         assert "another label" not in lesson.err
-        assert ("like a field that the model knows" in lesson.out) == (number > 0)
+        assert ("like a field that the model knows" in lesson.out) == (number > 0 and edition == 1)
         assert "without a label" not in lesson.out
     table = write_csv(Path("new.csv"), RECEIPT_HEADER, receipt_rows([40], [])[::-1])
     boxes = rows_of(ugcl("predict", "m", table, "--fields", "fields.csv").out)

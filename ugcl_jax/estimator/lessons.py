@@ -1,7 +1,6 @@
 """Decides which items of a dataset a lesson teaches."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -91,17 +90,6 @@ def is_wanted(dataset: Dataset, labels: np.ndarray, classes: Collection[str] | N
     if classes is None:
         return labels != ""
     return among(labels, [*classes, *UNITS[dataset.scenario].background])
-
-
-def without_known_fields(dataset: Dataset, guesses: np.ndarray) -> Dataset:
-    """`dataset` with no label on the blank boxes whose guess is a field that it does not label.
-
-    Someone who labels a new field leaves the old ones blank, and does not mean to unteach them.
-    """
-    assert dataset.presumed is not None
-    labels = dataset.labels.copy()
-    labels[np.flatnonzero(dataset.presumed)[~among(guesses, labels.tolist())]] = ""
-    return replace(dataset, labels=labels)
 
 
 def distinct_ids(dataset: Dataset) -> np.ndarray:

@@ -15,6 +15,7 @@ from ugcl_jax.graphs.collection import BACKGROUND
 from ugcl_jax.graphs.hashing import text_hashes
 from ugcl_jax.methods.encoder_params import common_encoder
 from ugcl_jax.methods.labelling import PLAIN
+from ugcl_jax.methods.views.items.fields import field_learner_of
 
 
 class Part(NamedTuple):
@@ -79,6 +80,9 @@ def _add(revision: Revision, other: Revision) -> None:
     keys = np.unique(keys if PLAIN in other.outputs else keys[other.ledger.labels == ANY_TARGET])
     keys = keys[revision.ledger.counts(keys) > 0]
     if size := _overlap(revision, other, keys):
+        if learner := field_learner_of(revision.build()):
+            states = revision.state, other.state
+            revision.state, other.state = learner.informed(*states), learner.informed(*states[::-1])
         for one, rest in ((other, revision), (revision, other)):
             entries = _in_both(one, rest, keys)
             is_held = additive.holds(one.state, one.ledger.contents[entries.places])

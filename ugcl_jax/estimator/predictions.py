@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.features.boxes import CORNERS
 from ugcl_jax.errors import InputError, listing, quoted
 from ugcl_jax.estimator.documents.fields import fields_of
 from ugcl_jax.estimator.documents.habits import Habit
@@ -73,10 +74,11 @@ class Predictions:
         return [rows[at] for at in np.argsort(numbers, kind="stable")]
 
     def to_frame(self) -> "pd.DataFrame":
-        """`rows()` as a pandas DataFrame."""
+        """`rows()` as a pandas DataFrame, in which a box has numbers for its corners."""
         import pandas as pd
 
-        return pd.DataFrame(self.rows(), columns=self.columns)
+        frame = pd.DataFrame(self.rows(), columns=self.columns)
+        return frame.astype(dict.fromkeys(number_columns(self), float))
 
     def fields(self) -> list[dict[str, Any]]:
         """For documents, a row for each field, in reading order; see `FIELD_COLUMNS`."""
@@ -105,6 +107,17 @@ class Predictions:
         usual = usual or {"prediction": self.labels, "confidence": self.confidence}
         usual = {"id": self.dataset.ids, **usual, "error": None, **self.dataset.details}
         return usual | asked | _given(novelty=self.novelty, nearest=self.nearest)
+
+
+def number_columns(answers: Predictions) -> set[str]:
+    """Those of its `columns` that hold numbers, even where they are empty. All others hold text."""
+    labels = {
+        name: own.labels for name, own in (answers.targets or {"prediction": answers}).items()
+    }
+    classed = [name for name, cells in labels.items() if cells.dtype.kind != "f"]
+    spelt = CORNERS if answers.dataset.boxes is not None else ()
+    details = [name for name in answers.dataset.details if name not in spelt]
+    return set(answers.columns) - {"id", "error", "nearest", *classed, *details}
 
 
 def _given(**columns: np.ndarray | None) -> dict[str, np.ndarray]:

@@ -11,6 +11,7 @@ from ugcl_jax.data.limits import check_classes
 from ugcl_jax.errors import InputError, listing
 from ugcl_jax.estimator import columns, lessons, outliers
 from ugcl_jax.estimator.cluster import Peers
+from ugcl_jax.estimator.documents.background import Background
 from ugcl_jax.estimator.documents.habits import traits_of
 from ugcl_jax.estimator.forgetting import Replacer
 from ugcl_jax.estimator.history import Account
@@ -22,7 +23,6 @@ from ugcl_jax.graphs.collection import Items
 from ugcl_jax.graphs.labels import Column
 from ugcl_jax.graphs.units import UNITS
 from ugcl_jax.methods.contract import LESSON
-from ugcl_jax.methods.targets import CLASSES
 
 
 @dataclass
@@ -50,6 +50,7 @@ class Lesson:
         self._check()
         revision, chunks = self.revision, self._chunks(data, begun)
         self._before = replace(revision)
+        self._background = Background(revision, self._before, self.peers)
         if self.peers.index and revision.state.model is not None:
             revision.state = revision.additive().emptied(revision.state)
         while self._round(next(chunks, None)):
@@ -57,6 +58,7 @@ class Lesson:
         if self.peers.count > 1:
             self._reduce()
         self._check_labels()
+        self._background.close(self._labels)
         revision.solve(self._items)
 
     def _check(self) -> None:
@@ -100,6 +102,7 @@ class Lesson:
             revision.state = peers.from_process(founder, None)
         if offer is not None and selection is not None:
             gained = self._add(offer[0], offer[1], selection)
+            self._background.note(offer[0], selection)
         if founder == peers.index:
             peers.from_process(founder, revision.additive().emptied(revision.state))
         for rows in peers.gathered(tuple(gained)):
@@ -117,7 +120,7 @@ class Lesson:
             raise InputError("--classes has no meaning for named targets; leave it out")
         account.read(dataset)
         self._items = dataset.items()
-        dataset = self._without_known_fields(dataset)
+        dataset = self._background.without_known_fields(dataset)
         given = self.intake.columns(dataset, revision.state.classes, self.regression)
         if self.classes is not None or not (dataset.targets or self.intake.settings.regression):
             self._labels |= set(dataset.labels.tolist()) - {""}
@@ -136,17 +139,6 @@ class Lesson:
             return lessons.select(dataset, given, keys, taught, self._before.ledger, self.classes)
 
         return dataset, keys, selected
-
-    def _without_known_fields(self, dataset: Dataset) -> Dataset:
-        before, blank = self._before, int(np.sum(dataset.labels == ""))
-        if dataset.presumed is not None and dataset.presumed.any() and before.state.classes:
-            asked = dataset.items().select(dataset.presumed).unlabelled()
-            scores = np.asarray(before.build().score(before.state, asked))
-            guesses = CLASSES.decode(scores, before.state.classes)[0]
-            dataset = lessons.without_known_fields(dataset, guesses)
-        recognised = int(np.sum(dataset.labels == "")) - blank
-        self.revision.account.counts.update(recognised=recognised, unlabelled=-recognised)
-        return dataset
 
     def _add(self, dataset: Dataset, keys: np.ndarray, selection: Selection) -> Ledger:
         revision = self.revision

@@ -15,6 +15,7 @@ from ugcl_jax.methods.settings import (
     keys_of,
 )
 from ugcl_jax.methods.targets import target_of
+from ugcl_jax.methods.views.items.fields import FieldLearner
 from ugcl_jax.methods.views.items.learner import ItemLearner
 from ugcl_jax.methods.views.items.views import GraphViews, NodeInGraphViews
 from ugcl_jax.methods.views.network.learner import NetworkLearner, NetworkViews
@@ -63,6 +64,8 @@ def _build(
         return exact_learner(settings, encoder, readout or _readout(settings))
     if isinstance(views, NetworkViews):
         return NetworkLearner(settings, views).learner()
+    if isinstance(views, NodeInGraphViews) and not (settings.multi_target or settings.regression):
+        return FieldLearner(settings, views).learner()
     return ItemLearner(settings, views).learner()
 
 

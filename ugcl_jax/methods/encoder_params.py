@@ -11,7 +11,7 @@ from ugcl_jax.models.encoders.embedding import fingerprint
 from ugcl_jax.models.params import Params
 
 RANGES = "ranges", "edge_ranges", "leading_ranges"
-SOLVED = "readout", "targets", "kept", "taught"
+SOLVED = "readout", "targets", "groups", "kept", "taught"
 """The keys of a model that come from its labels."""
 
 

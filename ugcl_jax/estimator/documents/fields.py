@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.features.boxes import CORNERS
 from ugcl_jax.estimator.documents.geometry import Geometry, groups_of, pages_of
 from ugcl_jax.estimator.documents.habits import Habit
 from ugcl_jax.estimator.documents.runs import Runs
 from ugcl_jax.graphs.collection import BACKGROUND, among
 
-CORNERS = "x0", "y0", "x1", "y1"
 FIELD_COLUMNS = "document", "label", "text", "confidence", "page", *CORNERS, "best"
 
 

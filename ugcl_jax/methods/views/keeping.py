@@ -85,6 +85,10 @@ class Pool(NamedTuple):
         return self._replace(ids=np.where(np.isin(self.hashes, hashes), "", self.ids))
 
 
+def cut(encodings: Encodings, rows: Any) -> Encodings:
+    return {name: vectors[rows] for name, vectors in encodings.items()}
+
+
 def positions(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
     """The place of each of `values` in a sorted array, or -1."""
     if not len(ordered):

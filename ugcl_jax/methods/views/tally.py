@@ -67,17 +67,18 @@ class Tallier:
         classes = tuple(name for at, name in enumerate(state.classes) if at not in unused)
         return self._at_classes(state, classes)
 
-    def merged(self, state: State, other: State) -> State:
+    def merged(self, state: State, other: State, sign: int = 1) -> State:
+        """The sums of both, or with a `sign` of -1, of `state` without the `other`'s items."""
         self._check_kinds(state, other)
         classes = tuple(dict.fromkeys(state.classes + other.classes))
         state, theirs = self._at_classes(state, classes), self._at_classes(other, classes).extras
         extras, outputs = state.extras, self.labelling.outputs(classes)
         for name, tally in theirs["targets"].items():
             own = extras["targets"].get(name)
-            extras["targets"][name] = self._sum(own, tally, outputs[name]) if own else tally
+            extras["targets"][name] = self._sum(own, tally, outputs[name], sign) if own else tally
         for key, view in self.views.items():
             shared = extras["shared"].get(key), theirs["shared"].get(key)
-            extras["shared"][key] = _either(view.readout.joined_shared, *shared, 1)
+            extras["shared"][key] = _either(view.readout.joined_shared, *shared, sign)
         gained = Counter(extras[LESSON]) + Counter(theirs[LESSON])
         extras[LESSON] = {name: gained[name] for name in extras["targets"]}
         extras["checks"] = theirs["checks"] | extras["checks"]
@@ -145,19 +146,20 @@ class Tallier:
                     statistics[key] = _either(readout.joined, statistics.get(key), sums, sign)
 
     def _sum(
-        self, first: dict[str, Any], second: dict[str, Any], outputs: TargetOutputs
+        self, first: dict[str, Any], second: dict[str, Any], outputs: TargetOutputs, sign: int
     ) -> dict[str, Any]:
         statistics = {
-            key: self.views[key].readout.joined(own, second["statistics"][key], 1)
+            key: self.views[key].readout.joined(own, second["statistics"][key], sign)
             for key, own in first["statistics"].items()
         }
-        examples = distinct(Examples.of(first), Examples.of(second), outputs.classes)
+        theirs = Examples.of(second)
+        theirs = theirs._replace(copies=sign * theirs.copies)
         return {
-            "counts": first["counts"] + second["counts"],
-            "total": first["total"] + second["total"],
+            "counts": first["counts"] + sign * second["counts"],
+            "total": first["total"] + sign * second["total"],
             "statistics": statistics,
             "choices": blended(first["choices"], second["choices"], share_of(first, second)),
-            "examples": examples._asdict(),
+            "examples": distinct(Examples.of(first), theirs, outputs.classes)._asdict(),
         } | (far_numbers.merged(first, second) if outputs.target.is_numeric else {})
 
     def _check_kinds(self, state: State, other: State) -> None:

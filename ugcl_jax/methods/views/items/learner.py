@@ -24,7 +24,7 @@ from ugcl_jax.methods.settings import Settings
 from ugcl_jax.methods.views.clipping import Clipped
 from ugcl_jax.methods.views.items.recall import recalled, remembered
 from ugcl_jax.methods.views.items.views import ItemViews
-from ugcl_jax.methods.views.keeping import Encodings, Examples, Pool, refilled
+from ugcl_jax.methods.views.keeping import Encodings, Examples, Pool, cut, refilled
 from ugcl_jax.methods.views.novelty import Likeness
 from ugcl_jax.methods.views.panel import Panel, in_columns, mixed, opinions_of, target_in
 from ugcl_jax.methods.views.tally import CHUNK, PROBES, Rows, Tallier, copied
@@ -53,10 +53,10 @@ class ItemLearner(Additive):
 
     def added(self, state: State, task: Items, pooled: np.ndarray) -> tuple[State, np.ndarray]:
         check_scenario(self._settings.scenario, task)
-        task, earlier = task.compact(), _pool_of(state)
-        state = replace(_opened(state), model=self._parts.model(state, task))
+        task, earlier = task.compact(), pool_of(state)
+        state = replace(opened(state), model=self._parts.model(state, task))
         encodings, hashes = self._as_taught(state, task)
-        rows = Rows(task.labels, hashes, pooled, lambda chunk: _cut(encodings, chunk))
+        rows = Rows(task.labels, hashes, pooled, lambda chunk: cut(encodings, chunk))
         state, is_clipped = (
             self._tallier(state).added(state, rows),
             self._parts.is_clipped(state.model, task),
@@ -74,19 +74,16 @@ class ItemLearner(Additive):
         return self._embed(state.model, items.compact())[1] + self._parts.context(items)
 
     def holds(self, state: State, hashes: np.ndarray) -> np.ndarray:
-        pool = _pool_of(state)
+        pool = pool_of(state)
         return np.zeros(len(hashes), bool) if pool is None else pool.rows(hashes) >= 0
 
     def removed(self, state: State, removal: Removal) -> State:
-        pool, state, hashes = _pool_of(state), _opened(state), removal.hashes
-        if removal.items is None:
-            assert pool is not None
-            encodings = _cut(pool.encodings, pool.rows(hashes))
-        else:
-            items = removal.items.compact()
-            encodings, hashes = self._as_taught(state, items)
-            state = replace(state, model=self._parts.without_cells(state.model, items))
-        rows = Rows(removal.labels, hashes, removal.pooled, lambda chunk: _cut(encodings, chunk))
+        pool, state = pool_of(state), opened(state)
+        encodings, hashes = self._leaving(state, removal)
+        if removal.items is not None:
+            model = self._parts.without_cells(state.model, removal.items.compact())
+            state = replace(state, model=model)
+        rows = Rows(removal.labels, hashes, removal.pooled, lambda chunk: cut(encodings, chunk))
         state = self._tallier(state).removed(state, rows)
         if not state.extras["targets"]:
             return self.emptied(state)
@@ -95,11 +92,11 @@ class ItemLearner(Additive):
         return state
 
     def merged(self, state: State, other: State) -> State:
-        model, pools = common_encoder(state.model, other.model), map(_pool_of, (state, other))
+        model, pools = common_encoder(state.model, other.model), map(pool_of, (state, other))
         quotas = [each.extras["quota"] for each in (state, other) if "quota" in each.extras]
         if not quotas:
             return state
-        state = self._tallier(state).merged(replace(_opened(state), model=model), other)
+        state = self._tallier(state).merged(replace(opened(state), model=model), other)
         clipped = Clipped.of(state.extras, other.extras).groups
         state.extras.update(quota=min(quotas), clipped=clipped)
         self._refill(state.extras, *pools)
@@ -111,7 +108,7 @@ class ItemLearner(Additive):
     def solved(self, state: State, task: Items | None) -> tuple[State, Info]:
         if LESSON not in state.extras:
             return state, {}
-        extras, model, pool = copied(state.extras), state.model, _pool_of(state)
+        extras, model, pool = copied(state.extras), state.model, pool_of(state)
         assert pool is not None
         gained, before, keeps_items = extras.pop(LESSON), extras.pop(BEFORE), extras["quota"] > 0
         outputs, targets, infos = self._labelling.outputs(state.classes), {}, {}
@@ -149,11 +146,11 @@ class ItemLearner(Additive):
 
     def score(self, state: State, items: Items) -> np.ndarray:
         encodings = self._embed(state.model, items.compact())[0]
-        chunks = (_cut(encodings, slice(at, at + CHUNK)) for at in range(0, len(items), CHUNK))
+        chunks = (cut(encodings, slice(at, at + CHUNK)) for at in range(0, len(items), CHUNK))
         return np.concatenate([self._outputs(state.model, chunk) for chunk in chunks])
 
     def novelty(self, state: State, items: Items) -> tuple[np.ndarray, np.ndarray]:
-        likeness = Likeness(self._parts.likeness, _pool_of(state))
+        likeness = Likeness(self._parts.likeness, pool_of(state))
         distances, rows = likeness.nearest(self._embed(state.model, items.compact())[0])
         return likeness.novelty(distances), likeness.pool.ids[rows]
 
@@ -166,8 +163,15 @@ class ItemLearner(Additive):
 
         encodings, hashes = self._embed(state.model, items)
         encodings = Clipped.of(state.extras).as_taught(encodings, hashes, again)
-        pool = _pool_of(state)
+        pool = pool_of(state)
         return encodings if pool is None else pool.steadied(encodings, hashes), hashes
+
+    def _leaving(self, state: State, removal: Removal) -> tuple[Encodings, np.ndarray]:
+        if removal.items is not None:
+            return self._as_taught(state, removal.items.compact())
+        pool = pool_of(state)
+        assert pool is not None
+        return cut(pool.encodings, pool.rows(removal.hashes)), removal.hashes
 
     def _refill(self, extras: dict[str, Any], *given: Pool | None) -> None:
         """Put into `extras` the `pool` to solve by, each target's examples in it, and the `quota`.
@@ -198,7 +202,7 @@ class ItemLearner(Additive):
         keeps_items = extras["quota"] > 0 and len(examples.hashes) > 0
         views, rows = self._parts.views(model), pool.rows(examples.hashes)
         panel = Panel.of(self._settings, views, outputs, keeps_items, self._parts.size_power)
-        probed = _cut(pool.encodings, rows)
+        probed = cut(pool.encodings, rows)
         solved = panel.solved(extras, name, probed, examples, share, standing)
         tally = extras["targets"][name]
         tally.pop("opinions", None)
@@ -233,7 +237,7 @@ class ItemLearner(Additive):
         return in_columns(parts, outputs)
 
 
-def _opened(state: State) -> State:
+def opened(state: State) -> State:
     """`state`, noting what its model was solved with, unless it has changed since then."""
     tallies, pool = state.extras.get("targets", {}), state.extras.get("pool", {})
     before = {
@@ -249,12 +253,8 @@ def _standing(part: Params, tally: dict[str, Any], before: np.ndarray) -> dict[s
     return {key: (part["views"][key], rows[stays]) for key, rows in tally["opinions"].items()}
 
 
-def _pool_of(state: State) -> Pool | None:
+def pool_of(state: State) -> Pool | None:
     if "pool" not in state.extras:
         return None
     pool = Pool(**state.extras["pool"])
     return pool._replace(encodings=state.model.get("kept", {}) | pool.encodings)
-
-
-def _cut(encodings: Encodings, rows: Any) -> Encodings:
-    return {name: vectors[rows] for name, vectors in encodings.items()}
