@@ -6,17 +6,21 @@ from typing import Any
 
 from ugcl_jax.cli import backend
 from ugcl_jax.cli.describing import say_facts, say_scores
+from ugcl_jax.cli.formats import Csv, Rows, format_of
 from ugcl_jax.cli.options import Changes, read_options
 from ugcl_jax.cli.outputs import Output, check_outputs
 from ugcl_jax.cli.terminal import reading_progress, say_json
 from ugcl_jax.data.catalogue import is_name
+from ugcl_jax.data.features.boxes import CORNERS
 from ugcl_jax.data.load import load
+from ugcl_jax.data.sources import never_smiles
 from ugcl_jax.data.summary import summarise
 from ugcl_jax.data.tables.choosing import refuse_column_options
 from ugcl_jax.errors import notify
 from ugcl_jax.estimator.cluster import Peers
 from ugcl_jax.estimator.documents.fields import FIELD_COLUMNS
 from ugcl_jax.estimator.model import Model
+from ugcl_jax.estimator.predictions import Predictions, number_columns
 from ugcl_jax.estimator.saving import is_model
 from ugcl_jax.graphs.units import UNITS
 
@@ -29,34 +33,40 @@ def predict(
     fields: Path | None,
     *,
     raw: bool,
+    as_json: bool,
     distributed: bool,
     **asked: Any,
 ) -> None:
     # Labels play no part, so blank ones need no notice.
     options = read_options(changes).model_copy(update={"blank": "unlabelled"})
+    row_form, field_form = format_of(out, raw, as_json), format_of(fields, raw)
     with (
         backend.started(distributed) as peers,
-        closing(Output(out, raw, peers)) as rows,
-        closing(Output(fields, raw, peers)) as found,
+        closing(Output(out, row_form, peers)) as rows,
+        closing(Output(fields, field_form, peers)) as found,
     ):
         if not peers.index:
+            if raw and not (isinstance(row_form, Csv) or (fields and isinstance(field_form, Csv))):
+                notify("--raw has no effect here, since only CSV escapes formulas")
             check_outputs([path for path in (out, fields) if path], list(map(Path, data)), folder)
         model = Model.load(folder)
         peers.agree_on_model(folder, model.folders)
         with reading_progress():
             for part in peers.share(_parts(data, model, peers)):
-                for chunk in model.predict_chunks(part, options=options, **asked):
+                for chunk in model.predict_chunks(never_smiles(part), options=options, **asked):
                     if fields is not None:
-                        found.add(chunk.fields(), FIELD_COLUMNS)
-                    rows.add(chunk.rows(), chunk.columns)
+                        found.add(_documents(chunk) if field_form.nests else _fields(chunk))
+                    rows.add(Rows(chunk.rows(), chunk.columns, number_columns(chunk)))
                     peers.stop_if_failed()
                 rows.end_part()
                 found.end_part()
         rows.gather()
         found.gather()
         if not peers.index:
+            rows.finish()
             if fields is not None:
-                found.publish("field")
+                found.finish()
+                found.publish("document" if field_form.nests else "field")
             rows.publish("row")
 
 
@@ -64,7 +74,7 @@ def evaluate(folder: Path, data: list[str], changes: Changes, as_json: bool, pri
     options = read_options(changes)
     backend.start()
     with reading_progress():
-        scores = Model.load(folder).evaluate(data, options=options, priors=priors)
+        scores = Model.load(folder).evaluate(never_smiles(data), options=options, priors=priors)
     if as_json:
         return say_json(scores)
     return say_scores(scores)
@@ -81,6 +91,21 @@ def inspect(target: str, changes: Changes, as_json: bool) -> None:
     if as_json:
         return say_json(facts)
     return say_facts(facts)
+
+
+def _fields(chunk: Predictions) -> Rows:
+    return Rows(chunk.fields(), FIELD_COLUMNS, ("confidence", *CORNERS), ("best",))
+
+
+def _documents(chunk: Predictions) -> Rows:
+    """An object for each document, with its fields in reading order."""
+    fields = chunk.fields()
+    documents: dict[str, list[dict[str, Any]]] = {name: [] for name in chunk.dataset.documents}
+    for field in fields:
+        box = [field.pop(corner) for corner in CORNERS]
+        documents[field.pop("document")].append(field | {"box": box})
+    rows = [{"document": name, "fields": own} for name, own in documents.items()]
+    return Rows(rows, ("document", "fields"))
 
 
 def _parts(data: list[str], model: Model, peers: Peers) -> list[list[str]]:

@@ -300,10 +300,14 @@ def merge(
 def predict(
     model: ModelArgument,
     data: DataArgument,
-    out: Annotated[Path | None, _option("--out", "FILE.csv", "Default: standard output.")] = None,
-    fields: Annotated[
-        Path | None, _option("--fields", "FILE.csv", "Write the fields found in documents.")
+    out: Annotated[
+        Path | None,
+        _option("--out", "FILE", "A .csv, .jsonl, .json or .parquet. Default: standard output."),
     ] = None,
+    fields: Annotated[
+        Path | None, _option("--fields", "FILE", "Write the fields found in documents, likewise.")
+    ] = None,
+    as_json: Annotated[bool, _option("--json", None, "Print JSON Lines, and not CSV.")] = False,
     raw: Annotated[bool, _option("--raw", None, "Leave spreadsheet formulas unescaped.")] = False,
     probabilities: Annotated[
         bool, _option("--probabilities", None, "Add the probability of every class.")
@@ -324,13 +328,15 @@ def predict(
     text: Text = None,
     ignore: Ignore = None,
 ) -> None:
-    """Write a model's prediction for each item, as CSV."""
+    """Write a model's prediction for each item."""
     from ugcl_jax.cli import asking
 
     tables = _changes(changes, label, sheet, blank, strict, text, ignore)
     asked: dict[str, Any] = {"probabilities": probabilities, "priors": priors and priors.value}
     asked |= {"novelty": novelty, "interval": interval}
-    asking.predict(model, data, tables, out, fields, raw=raw, distributed=distributed, **asked)
+    asking.predict(
+        model, data, tables, out, fields, raw=raw, as_json=as_json, distributed=distributed, **asked
+    )
 
 
 @app.command()

@@ -1,50 +1,44 @@
 """Where `predict` writes: tables that grow on the disk, and then appear whole."""
 
-import re
 import shutil
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 from tempfile import SpooledTemporaryFile, gettempdir
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
+from ugcl_jax.cli.formats import Format, Rows, format_of
 from ugcl_jax.cli.terminal import note
 from ugcl_jax.errors import InputError
 from ugcl_jax.estimator.cluster import Peers
-from ugcl_jax.experiments.csv_text import to_csv
 from ugcl_jax.experiments.wording import counted
 from ugcl_jax.storage import files as storage
 
 BLOCK_BYTES = 2**23
 """The most of a table that is held in memory, or sent to another process at once."""
-OWN_HEADERS = re.compile(
-    rb"id,(prediction,confidence|.*,\"?p\(.*\)\"?),error|document,label,text,confidence"
-)
 
 
 class Output:
-    """A CSV table for `path`, or for standard output, in parts that were dealt to `peers` in turn.
+    """A table for `path`, or for standard output, in parts that were dealt to `peers` in turn.
 
     It waits in a file without a name, of which a kill leaves nothing.
     """
 
-    def __init__(self, path: Path | None, raw: bool, peers: Peers) -> None:
-        self._path, self._raw, self._peers = path, raw, peers
+    def __init__(self, path: Path | None, form: Format, peers: Peers) -> None:
+        self._path, self._form, self._peers = path, form, peers
         # The system's temporary folder may be small, or in memory.
         is_file = path is not None and not peers.index and (path.is_file() or not path.exists())
         self._folder = str(path.resolve().parent) if path and is_file else None
         self._spool = self._new_spool()
         self._ends, self._count = [0], 0
 
-    def add(self, rows: list[dict[str, Any]], columns: tuple[str, ...]) -> None:
-        text = to_csv(rows, columns, self._raw)
-        if self._peers.index or self._spool.tell():
-            text = text.removeprefix(to_csv([], columns, self._raw))
-        self._write(text.encode())
-        self._count += len(rows)
+    def add(self, chunk: Rows) -> None:
+        self._write(self._form.encoded(chunk, not (self._peers.index or self._spool.tell())))
+        self._count += len(chunk.rows)
 
     def end_part(self) -> None:
         self._ends.append(self._spool.tell())
@@ -66,8 +60,18 @@ class Output:
                     sent = peers.to_first(owner, np.frombuffer(block, np.uint8))
                     self._write(b"" if sent is None else sent.tobytes())
 
+    def finish(self) -> None:
+        """Make the file of all the chunks, so that little can fail once one table is published."""
+        if self._form.is_final:
+            return
+        with self._spool as chunks, self._writing():
+            chunks.seek(0)
+            self._spool = self._new_spool()
+            self._form.finish(chunks, self._spool)
+            self._spool.flush()
+
     def publish(self, noun: str) -> None:
-        """Write the table to its place. `noun` is what a row is."""
+        """Write the finished table to its place. `noun` is what a row is."""
         self._spool.seek(0)
         if self._path is None:
             shutil.copyfileobj(self._spool, sys.stdout.buffer)
@@ -83,9 +87,14 @@ class Output:
         return SpooledTemporaryFile(BLOCK_BYTES, dir=self._folder)
 
     def _write(self, content: bytes) -> None:
-        try:
+        with self._writing():
             self._spool.write(content)
             self._spool.flush()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             way_out = "choose another place" if self._folder else "set TMPDIR to another folder"
             raise InputError(
@@ -102,13 +111,11 @@ def check_outputs(outputs: list[Path], data: list[Path], model: Path) -> None:
         if (
             places.count(place) > 1
             or place in sources
-            or (is_input and place.exists() and not _is_predictions(place))
+            or (is_input and place.exists() and not _is_predictions(path))
         ):
             raise InputError(
                 f"{path}: inputs and outputs must be different files, or one would be lost"
             )
-        if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".json", ".tsv", ".gz", ".zip"):
-            raise InputError(f"{path}: the output is CSV, so end its name in .csv")
         storage.check_writable(path)
 
 
@@ -117,4 +124,4 @@ def _is_predictions(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return bool(OWN_HEADERS.match(file.readline(2**20)))
+        return format_of(path).is_own(file)
