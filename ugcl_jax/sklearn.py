@@ -1,0 +1,251 @@
+"""`Model` as scikit-learn estimators."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+
+from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.formats.arrays import as_text
+from ugcl_jax.data.formats.objects import KINDS, in_memory
+from ugcl_jax.data.load import read_whole
+from ugcl_jax.data.options import ReadOptions
+from ugcl_jax.errors import InputError, listing, notify
+from ugcl_jax.estimator.answers import Priors
+from ugcl_jax.estimator.history import class_totals
+from ugcl_jax.estimator.model import Model
+from ugcl_jax.methods.settings import DEFAULT_METHOD
+
+try:
+    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, TransformerMixin
+    from sklearn.utils import check_random_state
+    from sklearn.utils.multiclass import check_classification_targets
+    from sklearn.utils.validation import assert_all_finite, check_is_fitted, column_or_1d
+except ImportError as error:
+    raise ImportError(
+        "ugcl_jax.sklearn needs scikit-learn; run pip install scikit-learn"
+    ) from error
+
+__all__ = ["GraphClassifier", "GraphRegressor"]
+
+_SETTING = "settings__"
+
+
+class _GraphEstimator(TransformerMixin, BaseEstimator):
+    """Reads the samples, and keeps each answer in the row of its sample."""
+
+    model_: Model
+
+    def __init__(
+        self,
+        method: str = DEFAULT_METHOD,
+        *,
+        settings: Mapping[str, Any] | None = None,
+        options: ReadOptions | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.method = method
+        self.settings = settings
+        self.options = options
+        self.random_state = random_state
+
+    def set_params(self, **params: Any) -> Self:
+        """As in scikit-learn. `settings__KEY` changes one of `settings`, as a search does."""
+        own = {k.removeprefix(_SETTING): v for k, v in params.items() if k.startswith(_SETTING)}
+        super().set_params(**{k: v for k, v in params.items() if not k.startswith(_SETTING)})
+        if own:
+            self.settings = {**(self.settings or {}), **own}
+        return self
+
+    def transform(self, X: Any) -> np.ndarray:
+        """(N, D) float32, as `Model.embed` gives them. An unreadable sample's row is NaN."""
+        dataset = self._asked(X, "NaN")
+        return _by_row(dataset, self.model_.embed(dataset), np.nan)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.two_d_array = False
+        tags.input_tags.one_d_array = tags.input_tags.string = tags.input_tags.dict = True
+        tags.transformer_tags.preserves_dtype = []
+        return tags
+
+    def _read(self, X: Any, model: Model | None) -> Dataset:
+        source = in_memory(X, as_samples=True)
+        if source is None:
+            raise InputError(f"X should be {KINDS}, with at least one; got {type(X).__name__}")
+        if not isinstance(self.options, ReadOptions | None):
+            raise InputError(f"options should be ReadOptions; got {type(self.options).__name__}")
+        featuriser = None if model is None else model.featuriser
+        return read_whole([replace(source, name="X")], self.options or ReadOptions(), featuriser)
+
+    def _asked(self, X: Any, stand_in: str) -> Dataset:
+        check_is_fitted(self)
+        dataset = self._read(X, self.model_)
+        if dataset.unreadable:
+            rows = listing(fault.row for fault in dataset.unreadable)
+            notify(f"X, rows {rows}: unreadable, so the answer there is {stand_in}")
+        return dataset
+
+    def _teach(self, X: Any, labels: np.ndarray, is_first: bool, **kind: bool) -> np.ndarray:
+        """A lesson of these (N,) `labels`, as text. Gives those that had a readable sample."""
+        dataset = self._read(X, None if is_first else self.model_)
+        if len(labels) != (count := dataset.last_row):
+            raise InputError(
+                f"X and y have inconsistent numbers of samples: {count:,} and {len(labels):,}; "
+                "give a label for each"
+            )
+        # What to teach is for y and the caller's splitter to say, whatever columns X has.
+        dataset = replace(dataset.with_targets({}), labels=labels[dataset.rows - 1], split=None)
+        if not any(dataset.labels):
+            raise InputError("no sample is both readable in X and labelled in y")
+        if is_first:
+            given = {**(self.settings or {}), **kind, "seed": self._seed(), "options": self.options}
+            self.model_ = Model.create(dataset, self.method, **given)
+        else:
+            self.model_ = self.model_.learn(dataset, options=self.options)
+        return dataset.labels[dataset.labels != ""]
+
+    def _seed(self) -> int:
+        if isinstance(self.random_state, Integral):
+            return int(self.random_state)
+        return int(check_random_state(self.random_state).randint(2**31 - 1))
+
+
+class GraphClassifier(ClassifierMixin, _GraphEstimator):
+    """A classifier of molecules, graphs or text boxes that can gain classes at any time.
+
+    X is a list of SMILES or of NetworkX or PyG graphs, or a table with a row for each molecule or
+    box. If it is one network, the samples are its nodes. A label of None teaches nothing.
+
+    >>> classifier = GraphClassifier().fit(["CCO", "CCCO", "CCN", "CCCN"], [8, 8, 7, 7])
+    >>> classifier.partial_fit(["CCS", "CCCS"], [16, 16]).predict(["CCCS", "CCO"]).tolist()
+    [16, 8]
+
+    Args:
+        method: the name of the learner.
+        settings: its `[learner]` settings.
+        options: how to read X. With `strict`, an unreadable sample is an error.
+        priors: take classes to be as common as "observed" in the lessons, or as "equal".
+        random_state: the seed.
+
+    Attributes:
+        classes_: (C,) sorted, with the type of y.
+        model_: the `Model`, whose classes are those as text.
+    """
+
+    classes_: np.ndarray
+
+    def __init__(
+        self,
+        method: str = DEFAULT_METHOD,
+        *,
+        settings: Mapping[str, Any] | None = None,
+        options: ReadOptions | None = None,
+        priors: Priors = "observed",
+        random_state: Any = 0,
+    ) -> None:
+        super().__init__(method, settings=settings, options=options, random_state=random_state)
+        self.priors = priors
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Start afresh, with one lesson."""
+        return self._fit(X, y, [], is_first=True)
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
+        """One more lesson. `classes` is never needed; it gives untaught classes a column."""
+        is_first = not self.__sklearn_is_fitted__()
+        known = [] if is_first else [self.classes_]
+        return self._fit(X, y, known + ([] if classes is None else [np.asarray(classes)]), is_first)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """(N,) the most probable of `classes_`."""
+        chosen = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[chosen]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """(N, C) by `classes_`. An unreadable sample gets each class's share of the lessons."""
+        dataset = self._asked(X, "each class's share of the lessons")
+        found = self.model_.predict(dataset, probabilities=True, priors=self.priors).probabilities
+        names, never = as_text(self.classes_), np.zeros(len(dataset))
+        totals = class_totals(self.model_.lessons)
+        counts = np.array([totals.get(name, 0) for name in names])
+        chances = np.column_stack([found.get(name, never) for name in names])
+        return _by_row(dataset, chances, counts / counts.sum())
+
+    def _fit(self, X: Any, y: Any, known: list[np.ndarray], is_first: bool) -> Self:
+        values, is_given = _targets(y)
+        check_classification_targets(values)
+        groups = [each for each in (values, *known) if len(each)]
+        if len({_kind(each[0]) for each in groups}) > 1:
+            shown = listing(each[:1].tolist()[0] for each in groups)
+            raise InputError(f"the classes are of different types, such as {shown}; use one type")
+        labels = np.full(len(is_given), "", object)
+        labels[is_given] = as_text(values)
+        self._teach(X, labels, is_first)
+        self.classes_ = np.unique(np.concatenate(groups))
+        return self
+
+
+class GraphRegressor(RegressorMixin, _GraphEstimator):
+    """As `GraphClassifier`, for a number, and without `priors` and `classes_`."""
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Start afresh, with one lesson."""
+        return self._fit(X, y, is_first=True)
+
+    def partial_fit(self, X: Any, y: Any) -> Self:
+        """One more lesson."""
+        return self._fit(X, y, is_first=not self.__sklearn_is_fitted__())
+
+    def predict(self, X: Any) -> np.ndarray:
+        """(N,) floats. An unreadable sample gets the mean of the lessons."""
+        dataset = self._asked(X, "the mean of the lessons")
+        numbers = self.model_.predict(dataset).labels.astype(self._dtype)
+        return _by_row(dataset, numbers, self._total / self._count)
+
+    def _fit(self, X: Any, y: Any, is_first: bool) -> Self:
+        values, is_given = _targets(y)
+        try:
+            numbers = values.astype(np.float64)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"y should hold numbers ({error}); see GraphClassifier") from None
+        labels = np.full(len(is_given), "", object)
+        labels[is_given] = as_text(numbers)
+        taught = self._teach(X, labels, is_first, regression=True).astype(np.float64)
+        if is_first:
+            self._total, self._count = 0.0, 0
+            self._dtype = np.result_type(np.float32 if values.dtype == np.float32 else np.float64)
+        self._total, self._count = self._total + taught.sum(), self._count + len(taught)
+        return self
+
+
+def _targets(y: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The labels that are given, and (N,) true where one is."""
+    if y is None:
+        raise InputError("the estimator requires y to be passed, but the target y is None")
+    values = column_or_1d(y, warn=True)
+    is_given = np.array([v is not None and v != "" for v in values.tolist()], bool)
+    values = values[is_given]
+    if values.dtype == object and not all(isinstance(value, str) for value in values):
+        assert_all_finite(values, input_name="y")
+        if any(isinstance(value, str) for value in values):
+            raise InputError("y mixes text with other values; use one type")
+        values = np.array(values.tolist())
+    assert_all_finite(values, input_name="y")
+    return values, is_given
+
+
+def _kind(label: Any) -> tuple[bool, bool]:
+    return isinstance(label, str), isinstance(label, bool | np.bool_)
+
+
+def _by_row(dataset: Dataset, answers: np.ndarray, stand_in: Any) -> np.ndarray:
+    """`answers`, which are in input order, with `stand_in` in the rows that gave no item."""
+    rows = np.full((dataset.last_row, *answers.shape[1:]), stand_in, answers.dtype)
+    rows[np.sort(dataset.rows) - 1] = answers
+    return rows
