@@ -23,6 +23,7 @@ from ugcl_jax.estimator.predictions import Predictions
 from ugcl_jax.estimator.revision import Revision
 from ugcl_jax.estimator.saving import read_model, saveable_recipe, write_model
 from ugcl_jax.estimator.teaching import Lesson
+from ugcl_jax.graphs.batching import in_each_small_shape
 from ugcl_jax.methods.builtin import RECIPES
 from ugcl_jax.methods.contract import Learner, State, state_bytes
 from ugcl_jax.methods.kept import kept_counts
@@ -30,6 +31,11 @@ from ugcl_jax.methods.labelling import labelling_of
 from ugcl_jax.methods.settings import DEFAULT_METHOD, Settings
 from ugcl_jax.storage.architecture import architecture_of, parts_of
 from ugcl_jax.storage.files import FORMAT
+
+_EXAMPLES: dict[Any, Data] = {
+    "molecules": {"smiles": ["CO"]},
+    "documents": [{"document": "a", "x0": 0, "y0": 0, "x1": 9, "y1": 9, "text": "a"}],
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,6 +215,18 @@ class Model:
         request, answerer = Request(probabilities, priors, novelty, interval), self._warm_answerer()
         answerer.check(request)
         return answerer.predictions(self._asked(data, options), request)
+
+    def warm_up(self, example: Data = None, *, options: ReadOptions | None = None) -> None:
+        """Compile all that `predict` needs for up to 8 graphs with about 4,000 nodes in all.
+
+        A model of anything but molecules or documents needs an `example`: the smallest request
+        that it is to expect.
+        """
+        if example is None and (example := _EXAMPLES.get(self.featuriser.get("kind"))) is None:
+            raise InputError("to warm up this model, give it the smallest input that you expect")
+        dataset = self._asked(example, options)
+        # A new learner each time, which remembers no vector and so runs every program.
+        in_each_small_shape(lambda: self._answerer().predictions(dataset, Request()))
 
     def embed(self, data: Data, *, options: ReadOptions | None = None) -> np.ndarray:
         """(K, D) float32 vectors of the items of `data`, a row for each of `predict(data).labels`.

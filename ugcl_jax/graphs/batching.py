@@ -1,6 +1,7 @@
 """Packs host graphs into padded GraphsTuples of a few shapes, many batches at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,6 +15,12 @@ from ugcl_jax.graphs.sparse import Ordering, SparseMatrix
 
 EDGES_PER_NODE = 4
 """Least room for edges, so that most molecules and documents share one shape."""
+
+FEW_GRAPHS = 8
+SMALL_ROOMS = 64, 256, 512, 1024, 2048, 4096
+"""The nodes in a batch of few graphs. All else follows from it, so each is compiled only once."""
+
+_LEAST_ROOM = ContextVar("least_room", default=0)
 
 
 class Shape(NamedTuple):
@@ -203,8 +210,10 @@ def batches(
     loads = graph_loads(graphs)
     total = loads[order].sum(axis=0)
     usual = shape_for(total * (nodes - 1) // max(total[0], 1))
-    budget = np.array(usual) - [1, 0, 0]
     slots = nodes // (8 if total[0] < 64 * len(order) else 32)
+    if len(order) <= FEW_GRAPHS and (small := _small_shape(total, nodes)):
+        usual, slots = small, FEW_GRAPHS
+    budget = np.array(usual) - [1, 0, 0]
     for positions in fill(loads[order], budget, max(slots, 1)):
         members = np.where(positions >= 0, order[positions], -1)
         load = loads[members].sum(axis=0)
@@ -212,6 +221,22 @@ def batches(
         members = members if fits else members[:1]
         packed = pack(graphs, members[None], usual if fits else shape_for(load))
         yield members[members >= 0], jax.tree.map(lambda stacked: stacked[0], packed)
+
+
+def in_each_small_shape(work: Callable[[], object]) -> None:
+    """Repeat `work`, so that its `batches` of few graphs take every shape that holds them."""
+    for room in SMALL_ROOMS:
+        before = _LEAST_ROOM.set(room)
+        try:
+            work()
+        finally:
+            _LEAST_ROOM.reset(before)
+
+
+def _small_shape(load: np.ndarray, most: int) -> Shape | None:
+    rooms = (room for room in SMALL_ROOMS if _LEAST_ROOM.get() <= room <= most)
+    shapes = (Shape(room, 8 * room, 128 * room if load[2] else 1) for room in rooms)
+    return next((shape for shape in shapes if (load + np.array([1, 0, 0]) <= shape).all()), None)
 
 
 def to_graphs_tuple(graphs: GraphSet) -> GraphsTuple:

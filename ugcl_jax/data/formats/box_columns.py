@@ -159,5 +159,5 @@ def _page_numbers(page_tops: np.ndarray, owners: np.ndarray) -> np.ndarray:
     order = np.lexsort((page_tops, owners))
     is_first = np.diff(owners[order], prepend=-1) > 0
     counted = np.cumsum(is_first | (np.diff(page_tops[order], prepend=0) > 1))
-    pages: np.ndarray = counted - np.maximum.accumulate(np.where(is_first, counted, 0)) + 1
-    return pages[np.argsort(order)].astype(str).astype(object)
+    firsts = np.maximum.accumulate(np.where(is_first, counted, 0))
+    return np.asarray(counted - firsts + 1)[np.argsort(order)].astype(str).astype(object)

@@ -1,8 +1,10 @@
 """The closed-form readouts of a view. Each has statistics that add up, or reads the kept items."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +30,8 @@ from ugcl_jax.methods.views.sharing import (
 )
 from ugcl_jax.models.params import Params, as_float32
 from ugcl_jax.models.ranges import with_cells
-from ugcl_jax.models.readouts import kernels, leave_one_out
+from ugcl_jax.models.readouts import few_rows, kernels, leave_one_out
+from ugcl_jax.models.readouts.few_rows import FEW_ROWS
 from ugcl_jax.models.readouts.leave_one_out import Probes
 from ugcl_jax.models.readouts.moments import Moments, array_module, inverse_deviations, moments_of
 
@@ -254,8 +257,8 @@ class Kernel(Readout):
 
     def solutions(self, evidence: Evidence) -> Solutions:
         examples, usable = evidence.examples, evidence.usable
-        scaling = _scaling(evidence.vectors) if self.standardise else {}
-        vectors = _scaled(scaling, evidence.vectors)
+        scaling = kernels.scaling_of(evidence.vectors) if self.standardise else {}
+        vectors = kernels.scaled(scaling, evidence.vectors)
         matrix = kernels.similarities(self.similarity, vectors, vectors)
         goals = evidence.target.goals(examples.codes, evidence.outputs)
         shares = goals.mean(axis=0)
@@ -277,24 +280,29 @@ class Kernel(Readout):
         return weights | {"coefficients": coefficients[:-1]}
 
     def apply(self, weights: Params, vectors: Any, kept: Any) -> Any:
-        return self._similarities(weights, vectors, kept) @ weights["coefficients"]
+        return self.apply_each([weights], vectors, kept)[0]
 
     def apply_each(self, targets: list[Params], vectors: Any, kept: Any) -> list[Any]:
-        if self.standardise or not targets:
-            return super().apply_each(targets, vectors, kept)
-        similarities = self._similarities({}, vectors, kept)
-        return [similarities @ weights["coefficients"] for weights in targets]
+        if self.standardise:
+            matrices = self._similarities(targets, vectors, kept)
+        else:
+            matrices = repeat(next(self._similarities([{}], vectors, kept)), len(targets))
+        return [each @ own["coefficients"] for each, own in zip(matrices, targets, strict=True)]
 
     def measure(self, kept: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         """From (K, D) vectors to their (K, M) similarities with (M, D) `kept` ones."""
-        scaling = _scaling(kept) if self.standardise else {}
-        return lambda vectors: self._similarities(scaling, vectors, kept)
+        scaling = kernels.scaling_of(kept) if self.standardise else {}
+        return lambda vectors: next(self._similarities([scaling], vectors, kept))
 
-    def _similarities(self, scaling: Params, vectors: Any, kept: Any) -> Any:
-        pair = _scaled(scaling, vectors), _scaled(scaling, kept)
-        if array_module(pair) is np:
-            return kernels.similarities(self.similarity, *pair)
-        return self.similarity(*pair)
+    def _similarities(self, scalings: list[Params], vectors: Any, kept: Any) -> Iterator[Any]:
+        on_host = array_module(scalings, vectors, kept) is np
+        is_few, kind = on_host and 0 < len(vectors) <= FEW_ROWS, (self.similarity, self.standardise)
+        if is_few and kind == (kernels.cauchy, True):
+            return iter(few_rows.cauchy(scalings, vectors, kept))
+        if is_few and kind == (kernels.tanimoto, False):
+            return iter([few_rows.tanimoto(vectors, kept)])
+        compare = partial(kernels.similarities, self.similarity) if on_host else self.similarity
+        return (compare(kernels.scaled(s, vectors), kernels.scaled(s, kept)) for s in scalings)
 
 
 WIDE_SEARCH = ShrinkageRange(1e-8, 10.0)
@@ -311,20 +319,6 @@ def _positive(vectors: Any) -> Any:
 def _ratio(parts: np.ndarray, totals: np.ndarray) -> np.ndarray:
     """Shares, where either side may be what rounding has left of zero."""
     return np.where(totals > 1e-5, np.maximum(parts, 0) / np.maximum(totals, 1e-5), 0)
-
-
-def _scaling(vectors: np.ndarray) -> Params:
-    """Puts two vectors about sqrt(2) apart."""
-    centre, spread = vectors.mean(axis=0, dtype=np.float64), vectors.std(axis=0, dtype=np.float64)
-    varies = spread > 1e-4 * np.abs(centre) + 1e-6
-    factors = varies / np.where(varies, spread, 1)
-    return as_float32(centre=centre, factors=factors, size=1 / np.sqrt(max(varies.sum(), 1)))
-
-
-def _scaled(scaling: Params, vectors: Any) -> Any:
-    if "factors" not in scaling:
-        return vectors
-    return ((vectors - scaling["centre"]) * scaling["factors"]).clip(-4, 4) * scaling["size"]
 
 
 def _moments(evidence: Evidence) -> Moments:

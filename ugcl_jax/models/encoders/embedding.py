@@ -18,7 +18,7 @@ from ugcl_jax.graphs.batching import Packed, batches, fill
 from ugcl_jax.graphs.chunks import is_one_large_graph
 from ugcl_jax.graphs.collection import GraphSet, Items, take_rows
 from ugcl_jax.graphs.compiling import quick_jit
-from ugcl_jax.graphs.devices import over_shards, place, shard_count, whole
+from ugcl_jax.graphs.devices import over_shards, place, resident, shard_count, whole
 from ugcl_jax.graphs.hashing import graph_hashes, shape_hashes
 from ugcl_jax.graphs.quotient import quotient
 from ugcl_jax.graphs.spectral import radius_bounds
@@ -153,7 +153,7 @@ def _encoded_batches(
     mesh: Mesh | None,
 ) -> Iterator[tuple[np.ndarray, np.ndarray, Encoded]]:
     """Each batch's graphs, the host node in each of its slots, and its results."""
-    shards, params = shard_count(mesh), place(params, mesh)
+    shards, params = shard_count(mesh), resident(params, mesh)
     pending: deque[tuple[list[Any], Encoded]] = deque()
 
     def finished(unread: int) -> Iterator[tuple[np.ndarray, np.ndarray, Encoded]]:

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.linalg import cho_solve, cholesky, lapack
 
 from ugcl_jax.graphs.compiling import quick_jit
+from ugcl_jax.models.params import Params, as_float32
 
 Similarity: TypeAlias = Callable[[Any, Any], jax.Array]
 """From (K, D) and (M, D) vectors to (K, M) values of a kernel, at most 1. Jittable."""
@@ -19,6 +20,25 @@ TILE = 512
 
 LEAST_RIDGE = 3e-3
 """With less on its diagonal, rounding in float32 could make a kernel matrix indefinite."""
+
+BOUND = 4
+"""A standardised cell lies within so many deviations."""
+
+
+def scaling_of(vectors: np.ndarray) -> Params:
+    """Puts two vectors about sqrt(2) apart."""
+    centre, spread = vectors.mean(axis=0, dtype=np.float64), vectors.std(axis=0, dtype=np.float64)
+    varies = spread > 1e-4 * np.abs(centre) + 1e-6
+    factors = varies / np.where(varies, spread, 1)
+    return as_float32(centre=centre, factors=factors, size=1 / np.sqrt(max(varies.sum(), 1)))
+
+
+def scaled(scaling: Params, vectors: Any) -> Any:
+    """Jittable. An empty `scaling` changes nothing."""
+    if "factors" not in scaling:
+        return vectors
+    standard = (vectors - scaling["centre"]) * scaling["factors"]
+    return standard.clip(-BOUND, BOUND) * scaling["size"]
 
 
 def tanimoto(left: Any, right: Any) -> jax.Array:
