@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from generated import RECEIPT_HEADER, receipt_rows, write_csv
 
-from ugcl_jax import Model, load, to_graphs_tuple
+from ugcl_jax import Model, UgclWarning, load, to_graphs_tuple
 
 pytestmark = pytest.mark.filterwarnings("ignore::ugcl_jax.errors.UgclWarning")
 
@@ -22,9 +22,9 @@ def receipts(tmp_path):
     return table
 
 
-def backgrounds(model):
-    """How many boxes are background for just these fields."""
-    parts = model.state.extras.get("backgrounds", {})
+def evidence(model):
+    """How many boxes are evidence about just these fields."""
+    parts = model.state.extras.get("fields", {})
     return {key: part.extras["targets"][""]["counts"].sum() for key, part in parts.items()}
 
 
@@ -43,22 +43,45 @@ def test_a_field_from_few_receipts_joins_one_from_many_in_any_order(receipts, ba
     first.learn(few).save(tmp_path / "model")
     model = Model.load(tmp_path / "model")
     assert model.predict(test).labels.tolist() == test.labels.tolist()
-    assert backgrounds(model) == {("shop",): 24 * 5, ("date", "total"): 4 * 5}
+    assert evidence(model) == {("shop",): 24 * 7, ("date", "total"): 4 * 7}
     assert sorted(model.state.classes) == ["date", "other", "shop", "total"]
     assert_alike(second.learn(many), model, test)
     assert_alike(first.merge(second), model, test)
     assert_alike(model.forget(few), first, test)
-    assert backgrounds(model.forget(many).forget(few)) == {}
+    assert evidence(model.forget(many).forget(few)) == {}
 
 
-def test_the_same_receipts_become_background_for_each_field_that_they_are_taught(receipts):
+def test_a_new_field_leads_its_background_as_if_it_were_taught_alone(receipts):
+    few, test = receipts(range(30, 34), ["date"]), receipts([40])
+    alone = Model.create(few, **SMALL)
+    joined = Model.create(receipts(range(24), ["shop"]), **SMALL).learn(few)
+    odds = []
+    for model in (alone, joined):
+        scores = model.learner.score(model.state, test.items())
+        logits = dict(zip(model.state.classes, scores.T, strict=True))
+        odds.append(logits["date"] - logits["other"])
+    np.testing.assert_allclose(*odds, atol=0.02)
+
+
+def test_a_field_a_lesson_on_the_same_receipts_is_one_lesson_of_all(receipts):
     shops, dates, test = receipts(range(6), ["shop"]), receipts(range(6), ["date"]), receipts([9])
     first, second = (Model.create(lesson, **SMALL) for lesson in (shops, dates))
-    model = first.learn(dates)
-    assert backgrounds(model) == {("date", "shop"): 6 * 4, ("shop",): 6}
-    assert backgrounds(first.merge(second))["date", "shop"] == 6 * 4
-    assert backgrounds(model.learn(shops)) == backgrounds(model)
-    assert model.predict(test).labels.tolist() == [*["shop"] * 2, "date", *["other"] * 4]
+    expected = Model.create(receipts(range(6), ["shop", "date"]), **SMALL)
+    for model in (first.learn(dates), second.learn(shops), first.learn(dates).learn(shops)):
+        assert evidence(model) == {("date", "shop"): 6 * 7}
+        assert model.describe()["classes"] == expected.describe()["classes"]
+        assert_alike(model, expected, test)
+    merged = first.merge(second)
+    assert evidence(merged)["date", "shop"] == 6 * 4
+    assert merged.predict(test).labels.tolist() == [*["shop"] * 2, "date", *["other"] * 4]
+
+
+def test_the_sets_of_fields_are_limited(receipts, monkeypatch):
+    monkeypatch.setattr("ugcl_jax.methods.views.items.field_tallies.MOST_PARTS", 2)
+    model = Model.create(receipts(range(6), ["shop"]), **SMALL).learn(receipts([7, 8], ALL))
+    with pytest.warns(UgclWarning, match="now count as background for 'shop' too"):
+        model = model.learn(receipts([9], ["date", "total"]))
+    assert evidence(model) == {("shop",): 6 * 7, tuple(sorted(ALL)): 3 * 7}
 
 
 def test_lessons_with_the_same_fields_are_one_lesson(receipts):
@@ -69,7 +92,7 @@ def test_lessons_with_the_same_fields_are_one_lesson(receipts):
 
 def test_a_correction_that_spells_out_its_background_is_about_every_field(receipts):
     model = Model.create(receipts(range(4)), **SMALL).learn(receipts([5], ["date"], "other"))
-    assert backgrounds(model) == {tuple(sorted(ALL)): 4 * 3 + 6}
+    assert evidence(model) == {tuple(sorted(ALL)): 5 * 7}
 
 
 def test_fields_are_added_with_nothing_kept_and_answer_under_jit(receipts):

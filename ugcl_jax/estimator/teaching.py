@@ -102,11 +102,12 @@ class Lesson:
             revision.state = peers.from_process(founder, None)
         if offer is not None and selection is not None:
             gained = self._add(offer[0], offer[1], selection)
-            self._background.note(offer[0], selection)
         if founder == peers.index:
             peers.from_process(founder, revision.additive().emptied(revision.state))
         for rows in peers.gathered(tuple(gained)):
             revision.ledger = revision.ledger.joined(Ledger(*rows))
+        if offer is not None and selection is not None:
+            self._background.note(offer[0], offer[1], selection)
         return True
 
     def _offer(self, chunk: Dataset) -> tuple[Dataset, np.ndarray, Callable[[Ledger], Selection]]:

@@ -1,4 +1,4 @@
-"""Remembers what was worked out from a model's arrays, so that a small request does not repeat it."""
+"""Remembers what was worked out from a model's arrays, so that no small request repeats it."""
 
 import weakref
 from collections.abc import Callable

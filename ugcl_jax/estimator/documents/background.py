@@ -11,7 +11,8 @@ from ugcl_jax.errors import notify
 from ugcl_jax.estimator.cluster import Peers
 from ugcl_jax.estimator.lessons import Selection
 from ugcl_jax.estimator.revision import Revision
-from ugcl_jax.graphs.collection import BACKGROUND, among
+from ugcl_jax.graphs.collection import BACKGROUND, Items, among
+from ugcl_jax.graphs.hashing import text_hashes
 from ugcl_jax.methods.labelling import PLAIN
 from ugcl_jax.methods.targets import CLASSES
 from ugcl_jax.methods.views.items.fields import field_learner_of
@@ -21,7 +22,7 @@ from ugcl_jax.methods.views.items.fields import field_learner_of
 class Background:
     """Of one lesson. Someone who labels a new field does not mean to unteach the old ones.
 
-    The default learner keeps background apart by the lesson's fields. For any other method, the
+    The default learner keeps boxes apart by the lesson's fields. For any other method, the
     model as it was `before` the lesson picks out the blank boxes that hold an old field.
     """
 
@@ -42,17 +43,33 @@ class Background:
         self.revision.account.counts.update(recognised=len(known), unlabelled=-len(known))
         return replace(dataset, labels=labels)
 
-    def note(self, dataset: Dataset, selection: Selection) -> None:
-        """After the `selection` of a chunk has been added."""
-        revision, shown = self.revision, dataset.labels == BACKGROUND
-        shown &= ~held_out(dataset.split, len(dataset))
-        if (learner := field_learner_of(revision.build())) is None or not shown.any():
+    def note(self, dataset: Dataset, keys: np.ndarray, selection: Selection) -> None:
+        """After the `selection` of a chunk with these (K,) `keys` has entered the ledger."""
+        revision = self.revision
+        if (learner := field_learner_of(revision.build())) is None or revision.state.model is None:
             return
-        is_new = selection.columns[PLAIN].labels[shown] != ""
+        is_new = selection.columns[PLAIN].labels != ""
+        is_old = (dataset.labels != "") & ~is_new & (revision.ledger.counts(keys) > 0)
+        is_old &= ~held_out(dataset.split, len(dataset))
         self._has_blanks |= dataset.presumed is not None and bool(dataset.presumed.any())
-        self._has_repeats |= self.peers.count > 1 and not is_new.all()
-        if revision.state.model is not None:
-            revision.state = learner.shown(revision.state, dataset.items().select(shown), is_new)
+        self._has_repeats |= self.peers.count > 1 and bool(is_old.any())
+        background = text_hashes([BACKGROUND]).repeat(len(keys))
+        is_promoted = is_new & (revision.ledger.places(keys, background) >= 0)
+        is_promoted &= dataset.labels != BACKGROUND
+        if (shown := is_new | is_old).any():
+            items = dataset.items().select(shown)
+            revision.state = learner.shown(revision.state, items, is_new[shown], is_promoted[shown])
+        # Other processes could not follow, as each holds only its own sums.
+        if is_promoted.any() and self.peers.count == 1:
+            self._promote(dataset.items().select(is_promoted), keys[is_promoted])
+
+    def _promote(self, items: Items, keys: np.ndarray) -> None:
+        """These boxes have become fields, and so are background no longer."""
+        revision, (keys, first) = self.revision, np.unique(keys, return_index=True)
+        entries, additive = revision.ledger.entries(keys, revision.outputs), revision.additive()
+        entries, items = entries.take(entries.labels == BACKGROUND), items.select(first)
+        is_changed = revision.is_changed(additive, entries, keys, items)
+        revision.remove(additive, entries.take(~is_changed[entries.items]), keys, items)
 
     def close(self, labels: Collection[str]) -> None:
         """At the end of a lesson with these `labels`, in all its processes."""
@@ -70,4 +87,6 @@ class Background:
             )
         # A correction spells out its background, and means every field.
         is_correction = not has_blanks and fields <= known
-        revision.state = learner.closed(revision.state, known if is_correction else fields)
+        revision.state = learner.closed(
+            revision.state, {*labels, *known} if is_correction else labels
+        )

@@ -18,17 +18,21 @@ def in_context(
 ) -> np.ndarray:
     """The (K, C) logits of a dataset's boxes, each given all the words of its phrase.
 
-    A word of class c follows one of c as often as it did in the lessons, and any other class alike.
+    A word of class c follows one of c as often as it did in the lessons, and any other class by
+    how common that is. So a rare field that is added does not change the rest.
     """
     counts = np.array([habits[name][:2] if name in habits else (0, 0) for name in classes], float)
     if len(classes) < 2 or not counts.any():
         return scores
-    stays = (counts[:, 1] + PRIOR_WORDS / len(classes)) / (counts[:, 0] + PRIOR_WORDS)
-    # Entry (a, b) is the chance that a word of class b follows one of a.
-    follows = np.where(np.eye(len(classes), dtype=bool), stays, (1 - stays) / (len(classes) - 1))
+    shares = (counts[:, 0] + PRIOR_WORDS / len(classes)) / (counts[:, 0].sum() + PRIOR_WORDS)
+    stays = (counts[:, 1] + PRIOR_WORDS * shares) / (counts[:, 0] + PRIOR_WORDS)
+    # Entry (a, b) is the chance that the word before one of class b is of class a.
+    before = np.where(np.eye(len(classes)), stays, shares[:, None] * (1 - stays) / (1 - shares))
+    # The scores already say that a class is rare, so the rarer of two decides for both ways.
+    follows = np.maximum(before, before.T)
     earlier, later = phrases = Geometry.of(dataset).phrases
     own = softmax(scores.astype(np.float64), axis=1)
-    ahead, behind = _passed(own, phrases, follows), _passed(own, Pairs(later, earlier), follows.T)
+    ahead, behind = _passed(own, phrases, follows), _passed(own, Pairs(later, earlier), follows)
     return (scores + np.log(ahead * behind)).astype(scores.dtype)
 
 

@@ -57,7 +57,10 @@ class Tallier:
         return self._with_rows(self._at_classes(state, classes), rows, 1)
 
     def removed(self, state: State, rows: Rows) -> State:
-        state = self._with_rows(self._at_classes(state, state.classes), rows, -1)
+        return self.pruned(self._with_rows(self._at_classes(state, state.classes), rows, -1))
+
+    def pruned(self, state: State) -> State:
+        """A `state` that this has given, without the classes and targets that have no item left."""
         tallies, unused = state.extras["targets"], set()
         for name, (_, _, columns) in self.labelling.outputs(state.classes).items():
             unused |= set(columns[tallies[name]["counts"] == 0].tolist())

@@ -1,7 +1,7 @@
 """The default learner for documents, where a lesson is evidence only about the fields it labels.
 
-A blank box may hold a field that a later lesson adds. So each field is solved against all fields,
-and only that background whose lessons labelled it. Fields with the same background form a group.
+A blank box may hold a field that a later lesson adds. So each field is solved from the lessons
+that labelled it, as if there were no others. Fields with the same lessons form a group.
 """
 
 from collections.abc import Collection
@@ -13,52 +13,69 @@ import numpy as np
 from ugcl_jax.graphs.collection import BACKGROUND, Items, among
 from ugcl_jax.methods.contract import LESSON, Info, Learner, Removal, State, additive_of
 from ugcl_jax.methods.labelling import PLAIN
-from ugcl_jax.methods.views.items.backgrounds import OPEN, Backgrounds, Fields, boxes_of
+from ugcl_jax.methods.views.items.field_tallies import (
+    OPEN,
+    Boxes,
+    Fields,
+    FieldTallies,
+    background_in,
+    contents_of,
+)
 from ugcl_jax.methods.views.items.learner import ItemLearner, opened, pool_of
 from ugcl_jax.methods.views.keeping import Encodings, Examples, cut
 from ugcl_jax.models.params import Params, as_float32
 
 
 class FieldLearner(ItemLearner):
-    """`extras["backgrounds"]` holds the parts of `Backgrounds`.
+    """`extras["fields"]` holds the parts of `FieldTallies`.
 
     Only `shown` and `closed` put boxes there, so a plain `learn` takes each label at its word.
     """
 
-    def shown(self, state: State, boxes: Items, is_new: np.ndarray) -> State:
-        """Note K background `boxes` of an open lesson. Those that are new have been `added`."""
-        vectors, hashes = self._as_taught(state, boxes.compact())
-        old, new = np.flatnonzero(~is_new), np.flatnonzero(is_new)
-        widened = self._backgrounds(state).widened([OPEN], hashes[old], cut(vectors, old))
-        return _with(state, widened.added([OPEN], hashes[new], cut(vectors, new)))
+    def shown(
+        self, state: State, items: Items, is_new: np.ndarray, was_background: np.ndarray
+    ) -> State:
+        """Note K labelled boxes of an open lesson. Those that are new have been `added`."""
+        (vectors, hashes), before = self._as_taught(state, items.compact()), self._tallies(state)
+        boxes = Boxes(np.where(is_new, items.labels, ""), hashes, vectors)
+        after = before.widened([OPEN], boxes.take(np.flatnonzero(~is_new)))
+        after = after.added([OPEN], boxes.take(np.flatnonzero(is_new)))
+        # A field that was background is still known to be none of its earlier lessons' fields.
+        found = boxes.take(np.flatnonzero(was_background))
+        earlier = found._replace(labels=np.full(len(found.labels), BACKGROUND, object))
+        for fields in before.parts:
+            after = after.widened(fields, found.take(np.flatnonzero(before.holds(fields, earlier))))
+        return _with(state, after)
 
-    def closed(self, state: State, fields: Collection[str]) -> State:
-        """The state once the open lesson is known to label these `fields`."""
-        before = self._backgrounds(state)
-        if any(OPEN in own and set(fields) - set(own) for own in before.parts):
+    def closed(self, state: State, labels: Collection[str]) -> State:
+        """The state once the open lesson is known to be about these `labels`."""
+        before = self._tallies(state)
+        if any(OPEN in own and {*labels} - {*own, BACKGROUND} for own in before.parts):
             state = opened(state)
             state.extras[LESSON] = {PLAIN: 0} | state.extras.get(LESSON, {})
-        return _with(state, before.closed(fields))
+        return _with(state, before.closed(labels).limited())
 
     def informed(self, state: State, other: State) -> State:
-        """Before a merge, with what `other` knows of the background boxes that both have."""
-        backgrounds = self._backgrounds(state)
-        for fields, part in self._backgrounds(other).parts.items():
+        """Before a merge, with what `other` knows of the boxes that both have."""
+        tallies = self._tallies(state)
+        for fields, part in self._tallies(other).parts.items():
+            labels, hashes = zip(*contents_of(part), strict=True)
+            boxes = Boxes(np.array(labels, object), np.array(hashes, np.uint64), {})
             for pool in filter(None, map(pool_of, (state, other))):
-                rows = np.flatnonzero(np.isin(pool.hashes, boxes_of(part).hashes))
-                held = pool.hashes[rows], cut(pool.encodings, rows)
-                backgrounds = backgrounds.widened(fields, *held)
-        return _with(state, backgrounds)
+                rows = pool.rows(boxes.hashes)
+                held = boxes.take(rows >= 0)._replace(vectors=cut(pool.encodings, rows[rows >= 0]))
+                tallies = tallies.widened(fields, held)
+        return _with(state, tallies)
 
     def removed(self, state: State, removal: Removal) -> State:
         vectors, hashes = self._leaving(state, removal)
-        own = np.flatnonzero(removal.labels == BACKGROUND)
-        backgrounds = self._backgrounds(state).removed(hashes[own], cut(vectors, own))
-        return super().removed(_with(state, backgrounds), removal)
+        tallies = self._tallies(state).removed(Boxes(removal.labels, hashes, vectors))
+        return super().removed(_with(state, tallies), removal)
 
     def merged(self, state: State, other: State) -> State:
-        backgrounds = self._backgrounds(state).joined(self._backgrounds(other).parts)
-        return super().merged(_with(state, backgrounds), other)
+        tallies = self._tallies(state).joined(self._tallies(other).parts)
+        is_open = any(OPEN in fields for fields in tallies.parts)
+        return super().merged(_with(state, tallies if is_open else tallies.limited()), other)
 
     def solved(self, state: State, task: Items | None) -> tuple[State, Info]:
         if LESSON not in state.extras:
@@ -67,14 +84,7 @@ class FieldLearner(ItemLearner):
         model = {key: value for key, value in state.model.items() if key != "groups"}
         if not any(groups):
             return replace(state, model=model), info
-        model["groups"] = [
-            self._solved_without(state, silent)
-            | as_float32(
-                own=among(classes := np.array(state.classes, object), fields),
-                background=classes == BACKGROUND,
-            )
-            for silent, fields in sorted(groups.items())
-        ]
+        model["groups"] = [self._solved_group(state, *each) for each in sorted(groups.items())]
         # Hidden fields would be counted as mistakes.
         extras: dict[str, Any] = state.extras | {"checks": {PLAIN: {}}}
         return replace(state, model=model, extras=extras), info | {"estimate": {}}
@@ -86,33 +96,36 @@ class FieldLearner(ItemLearner):
         outputs = 0
         for group in model["groups"]:
             logits = super()._outputs(model | {"targets": {PLAIN: group}}, encodings)
-            outputs += group["own"] * (logits - (logits * group["background"]).sum(axis=1)[:, None])
+            outputs += logits @ group["leads"]
         return outputs
 
-    def _backgrounds(self, state: State) -> Backgrounds:
-        return Backgrounds(self._tallier(state), state.extras.get("backgrounds", {}))
+    def _tallies(self, state: State) -> FieldTallies:
+        return FieldTallies(self._tallier(state), state.extras.get("fields", {}))
 
     def _groups(self, state: State) -> dict[tuple[Fields, ...], list[str]]:
-        """The fields, by the parts that they do without. One that would have none takes all."""
-        backgrounds, groups = self._backgrounds(state), dict[tuple[Fields, ...], list[str]]()
-        counts = dict(zip(state.classes, state.extras["targets"][PLAIN]["counts"], strict=True))
+        """The fields, by the parts that they do without. One left with no background takes all."""
+        tallies, groups = self._tallies(state), dict[tuple[Fields, ...], list[str]]()
         for field in (name for name in state.classes if name != BACKGROUND):
-            silent = backgrounds.silent_on(field)
-            lost = sum(boxes_of(backgrounds.parts[each]).copies.sum() for each in silent)
-            groups.setdefault(silent if lost < counts.get(BACKGROUND, 0) else (), []).append(field)
+            silent = tallies.silent_on(field)
+            lost = sum(background_in(tallies.parts[each]) for each in silent)
+            groups.setdefault(silent if lost < background_in(state) else (), []).append(field)
         return groups
 
-    def _solved_without(self, state: State, silent: tuple[Fields, ...]) -> Params:
-        if not silent:
-            return state.model["targets"][PLAIN]
-        backgrounds, pool = self._backgrounds(state), pool_of(state)
-        for fields in silent:
-            state = backgrounds.tallier.merged(state, backgrounds.parts[fields], -1)
-        assert pool is not None
-        # With nothing kept, the choices stay those that were made for all the background.
-        held = pool, Examples.of(state.extras["targets"][PLAIN]), dict[str, Any]()
-        outputs, share = self._labelling.outputs(state.classes)[PLAIN], min(len(pool.hashes), 1)
-        return self._solved(state.extras, state.model, PLAIN, outputs, held, share)[0]
+    def _solved_group(self, whole: State, silent: tuple[Fields, ...], fields: list[str]) -> Params:
+        """A target's part, and the (C', C) `leads` from its own classes to those of the model."""
+        tallies, state, part = self._tallies(whole), whole, whole.model["targets"][PLAIN]
+        for each in silent:
+            state = tallies.tallier.merged(state, tallies.parts[each], -1)
+        if silent:
+            state, pool = tallies.tallier.pruned(state), pool_of(whole)
+            assert pool is not None
+            held = pool, Examples.of(state.extras["targets"][PLAIN]), dict[str, Any]()
+            # With nothing kept, the choices stay those that were made for all the boxes.
+            outputs, share = self._labelling.outputs(state.classes)[PLAIN], min(len(pool.hashes), 1)
+            part = self._solved(state.extras, state.model, PLAIN, outputs, held, share)[0]
+        own, classes = np.array(state.classes, object)[:, None], np.array(whole.classes, object)
+        leads = ((own == classes) * 1.0 - (own == BACKGROUND)) * among(classes, fields)
+        return part | as_float32(leads=leads)
 
 
 def field_learner_of(learner: Learner) -> FieldLearner | None:
@@ -120,8 +133,8 @@ def field_learner_of(learner: Learner) -> FieldLearner | None:
     return additive if isinstance(additive, FieldLearner) else None
 
 
-def _with(state: State, backgrounds: Backgrounds) -> State:
-    extras = {key: value for key, value in state.extras.items() if key != "backgrounds"}
-    if backgrounds.parts:
-        extras["backgrounds"] = dict(backgrounds.parts)
+def _with(state: State, tallies: FieldTallies) -> State:
+    extras = {key: value for key, value in state.extras.items() if key != "fields"}
+    if tallies.parts:
+        extras["fields"] = dict(tallies.parts)
     return replace(state, extras=extras)
