@@ -87,6 +87,8 @@ def test_the_sets_of_fields_are_limited(receipts, monkeypatch):
 def test_lessons_with_the_same_fields_are_one_lesson(receipts):
     model = Model.create(receipts(range(4)), **SMALL).learn(receipts(range(4, 8)))
     assert "groups" not in model.state.model
+    assert "shared" not in model.state.extras["fields"][tuple(sorted(ALL))].extras
+    assert model.learn(receipts(range(4))).state is model.state
     assert_alike(model, Model.create(receipts(range(8)), **SMALL), receipts([9]))
 
 

@@ -6,7 +6,7 @@ import weakref
 import jax
 import numpy as np
 import pytest
-from generated import RECEIPT_HEADER, molecule_rows, receipt_rows, toy_dataset
+from generated import RECEIPT_HEADER, easy_dataset, molecule_rows, receipt_rows
 
 from ugcl_jax import InputError, Model
 from ugcl_jax.graphs.devices import resident
@@ -58,7 +58,7 @@ def test_no_molecule_is_compiled_after_a_warm_up_and_company_changes_no_answer(t
 
 def test_other_data_needs_an_example_to_warm_up():
     with pytest.raises(InputError, match="smallest input"):
-        Model.create(toy_dataset("graphs"), "majority").warm_up()
+        Model.create(easy_dataset("graphs"), "majority").warm_up()
 
 
 def test_few_rows_have_the_kernels_of_many():

@@ -13,6 +13,7 @@ from ugcl_jax.estimator.lessons import Selection
 from ugcl_jax.estimator.revision import Revision
 from ugcl_jax.graphs.collection import BACKGROUND, Items, among
 from ugcl_jax.graphs.hashing import text_hashes
+from ugcl_jax.methods.contract import LESSON
 from ugcl_jax.methods.labelling import PLAIN
 from ugcl_jax.methods.targets import CLASSES
 from ugcl_jax.methods.views.items.fields import field_learner_of
@@ -90,3 +91,5 @@ class Background:
         revision.state = learner.closed(
             revision.state, {*labels, *known} if is_correction else labels
         )
+        if LESSON not in revision.state.extras:
+            revision.state = self.before.state

@@ -32,6 +32,11 @@ class FieldLearner(ItemLearner):
     Only `shown` and `closed` put boxes there, so a plain `learn` takes each label at its word.
     """
 
+    def added(self, state: State, task: Items, pooled: np.ndarray) -> tuple[State, np.ndarray]:
+        if state.model is not None:
+            state = _with(state, self._tallies(state))
+        return super().added(state, task, pooled)
+
     def shown(
         self, state: State, items: Items, is_new: np.ndarray, was_background: np.ndarray
     ) -> State:
@@ -83,7 +88,7 @@ class FieldLearner(ItemLearner):
         (state, info), groups = super().solved(state, task), self._groups(state)
         model = {key: value for key, value in state.model.items() if key != "groups"}
         if not any(groups):
-            return replace(state, model=model), info
+            return _compacted(replace(state, model=model)), info
         model["groups"] = [self._solved_group(state, *each) for each in sorted(groups.items())]
         # Hidden fields would be counted as mistakes.
         extras: dict[str, Any] = state.extras | {"checks": {PLAIN: {}}}
@@ -100,7 +105,11 @@ class FieldLearner(ItemLearner):
         return outputs
 
     def _tallies(self, state: State) -> FieldTallies:
-        return FieldTallies(self._tallier(state), state.extras.get("fields", {}))
+        parts = {
+            fields: replace(part, extras={"shared": state.extras.get("shared")} | part.extras)
+            for fields, part in state.extras.get("fields", {}).items()
+        }
+        return FieldTallies(self._tallier(state), parts)
 
     def _groups(self, state: State) -> dict[tuple[Fields, ...], list[str]]:
         """The fields, by the parts that they do without. One left with no background takes all."""
@@ -131,6 +140,15 @@ class FieldLearner(ItemLearner):
 def field_learner_of(learner: Learner) -> FieldLearner | None:
     additive = additive_of(learner)
     return additive if isinstance(additive, FieldLearner) else None
+
+
+def _compacted(state: State) -> State:
+    """A part that holds every box goes without its scatter matrices, which are the state's."""
+    for fields, part in state.extras.get("fields", {}).items():
+        if contents_of(part).total() == state.extras["targets"][PLAIN]["counts"].sum():
+            rest = replace(part, extras={k: v for k, v in part.extras.items() if k != "shared"})
+            return replace(state, extras=state.extras | {"fields": {fields: rest}})
+    return state
 
 
 def _with(state: State, tallies: FieldTallies) -> State:
