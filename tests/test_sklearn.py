@@ -5,6 +5,7 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 import pytest
+from generated import RECEIPT_HEADER, receipt_rows
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
@@ -85,6 +86,22 @@ def test_an_unreadable_sample_keeps_its_row():
     assert "rows 2, 4: unreadable" in str(heard[1].message)
     with pytest.raises(InputError, match="row 1"):
         classifier.set_params(options=ReadOptions(strict=True)).predict(["?"])
+
+
+@pytest.mark.filterwarnings("ignore:.*climb the page")
+def test_boxes_are_answered_in_their_rows_and_vectors_have_names():
+    frame = pd.DataFrame(
+        receipt_rows(range(5), background="other"), columns=RECEIPT_HEADER.split(",")
+    )
+    classifier = GraphClassifier(**SMALL).fit(frame, frame.label).set_output(transform="pandas")
+    assert classifier.score(frame[::-1], frame.label[::-1]) == 1
+    vectors = classifier.transform(frame)
+    pd.testing.assert_frame_equal(classifier.transform(frame[::-1]), vectors[::-1], atol=1e-4)
+    outlined = frame[:7].assign(level=[5] * 6 + [4], word_num=1)
+    with pytest.warns(UgclWarning, match="rows 7: unreadable"):
+        assert classifier.transform(outlined).shape[0] == 7
+    with pytest.warns(UgclWarning):
+        assert classifier.transform(outlined[6:]).shape == (1, vectors.shape[1])
 
 
 def test_only_y_says_what_is_taught(fitted):

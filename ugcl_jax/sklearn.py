@@ -16,10 +16,17 @@ from ugcl_jax.errors import InputError, listing, notify
 from ugcl_jax.estimator.answers import Priors
 from ugcl_jax.estimator.history import class_totals
 from ugcl_jax.estimator.model import Model
+from ugcl_jax.methods.contract import additive_of
 from ugcl_jax.methods.settings import DEFAULT_METHOD
 
 try:
-    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, TransformerMixin
+    from sklearn.base import (
+        BaseEstimator,
+        ClassifierMixin,
+        ClassNamePrefixFeaturesOutMixin,
+        RegressorMixin,
+        TransformerMixin,
+    )
     from sklearn.utils import check_random_state
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import assert_all_finite, check_is_fitted, column_or_1d
@@ -33,7 +40,7 @@ __all__ = ["GraphClassifier", "GraphRegressor"]
 _SETTING = "settings__"
 
 
-class _GraphEstimator(TransformerMixin, BaseEstimator):
+class _GraphEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """Reads the samples, and keeps each answer in the row of its sample."""
 
     model_: Model
@@ -62,7 +69,8 @@ class _GraphEstimator(TransformerMixin, BaseEstimator):
     def transform(self, X: Any) -> np.ndarray:
         """(N, D) float32, as `Model.embed` gives them. An unreadable sample's row is NaN."""
         dataset = self._asked(X, "NaN")
-        return _by_row(dataset, self.model_.embed(dataset), np.nan)
+        vectors = self.model_.embed(dataset).reshape(len(dataset), self._n_features_out)
+        return _by_row(dataset, vectors, np.nan)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
@@ -86,9 +94,8 @@ class _GraphEstimator(TransformerMixin, BaseEstimator):
     def _asked(self, X: Any, stand_in: str) -> Dataset:
         check_is_fitted(self)
         dataset = self._read(X, self.model_)
-        if dataset.unreadable:
-            rows = listing(fault.row for fault in dataset.unreadable)
-            notify(f"X, rows {rows}: unreadable, so the answer there is {stand_in}")
+        if rows := np.setdiff1d(np.arange(dataset.last_row) + 1, dataset.rows).tolist():
+            notify(f"X, rows {listing(rows)}: unreadable, so the answer there is {stand_in}")
         return dataset
 
     def _teach(self, X: Any, labels: np.ndarray, is_first: bool, **kind: bool) -> np.ndarray:
@@ -106,6 +113,7 @@ class _GraphEstimator(TransformerMixin, BaseEstimator):
         if is_first:
             given = {**(self.settings or {}), **kind, "seed": self._seed(), "options": self.options}
             self.model_ = Model.create(dataset, self.method, **given)
+            self._n_features_out = _width(self.model_, dataset)
         else:
             self.model_ = self.model_.learn(dataset, options=self.options)
         return dataset.labels[dataset.labels != ""]
@@ -240,12 +248,20 @@ def _targets(y: Any) -> tuple[np.ndarray, np.ndarray]:
     return values, is_given
 
 
+def _width(model: Model, dataset: Dataset) -> int:
+    """Of the model's vectors, if it has any."""
+    if (additive := additive_of(model.learner)) is None:
+        return 0
+    some = dataset.items().select(np.arange(min(len(dataset), 16)))
+    return additive.vectors(model.state, some).shape[1]
+
+
 def _kind(label: Any) -> tuple[bool, bool]:
     return isinstance(label, str), isinstance(label, bool | np.bool_)
 
 
 def _by_row(dataset: Dataset, answers: np.ndarray, stand_in: Any) -> np.ndarray:
-    """`answers`, which are in input order, with `stand_in` in the rows that gave no item."""
+    """The items' `answers` in input order, with `stand_in` in the rows that gave no item."""
     rows = np.full((dataset.last_row, *answers.shape[1:]), stand_in, answers.dtype)
-    rows[np.sort(dataset.rows) - 1] = answers
+    rows[dataset.rows - 1] = answers
     return rows

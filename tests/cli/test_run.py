@@ -187,7 +187,7 @@ def test_a_cluster_is_joined_only_when_asked(ugcl, table, monkeypatch):
     assert ugcl("run", table, *FAST).status == 0
     assert calls == []
     assert ugcl("run", table, *FAST, "--distributed").status == 0
-    assert calls == [{}]
+    assert [call.keys() - {"heartbeat_timeout_seconds"} for call in calls] == [set()]
 
 
 def test_users_text_stays_text(ugcl, tmp_path):

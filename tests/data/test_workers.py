@@ -73,7 +73,7 @@ def test_a_worker_that_dies_gives_one_line():
 
 
 SCRIPT = """
-import sys, time
+import signal, sys, time
 import jax.numpy as jnp
 from ugcl_jax.data.formats.smiles import parse_smiles
 from ugcl_jax.data.workers import in_order
@@ -81,6 +81,7 @@ from ugcl_jax.data.workers import in_order
 def work(smiles):
     return parse_smiles([smiles]).canonical[0], "jax" in sys.modules
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits none.
 jnp.ones(3).sum().block_until_ready()
 try:
     for result in in_order(work, ["OC"] * 100, 100):

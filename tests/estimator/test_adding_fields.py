@@ -1,5 +1,7 @@
 """A lesson's background is evidence only about the fields that the lesson labels."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -61,6 +63,9 @@ def test_a_new_field_leads_its_background_as_if_it_were_taught_alone(receipts):
         logits = dict(zip(model.state.classes, scores.T, strict=True))
         odds.append(logits["date"] - logits["other"])
     np.testing.assert_allclose(*odds, atol=0.02)
+    asked = {"probabilities": True, "priors": "observed"}
+    chances = (m.predict(replace(test, boxes=None), **asked).probabilities for m in (alone, joined))
+    np.testing.assert_allclose(*(np.log(p["date"] / p["other"]) for p in chances), atol=0.05)
 
 
 def test_a_field_a_lesson_on_the_same_receipts_is_one_lesson_of_all(receipts):
@@ -92,9 +97,21 @@ def test_lessons_with_the_same_fields_are_one_lesson(receipts):
     assert_alike(model, Model.create(receipts(range(8)), **SMALL), receipts([9]))
 
 
-def test_a_correction_that_spells_out_its_background_is_about_every_field(receipts):
-    model = Model.create(receipts(range(4)), **SMALL).learn(receipts([5], ["date"], "other"))
-    assert evidence(model) == {tuple(sorted(ALL)): 5 * 7}
+def test_spelt_background_is_about_its_lessons_fields_or_without_any_about_all(receipts):
+    shops = receipts(range(4), ["shop"], "other")
+    model = Model.create(shops, **SMALL).learn(receipts([5], ["date"], "other"))
+    assert model.learn(shops).state is model.state
+    model = model.learn(receipts([6], ["shop"], "other")).learn(receipts([7], [], "other"))
+    assert evidence(model) == {("shop",): 5 * 7, ("date",): 7, ("date", "shop"): 7}
+
+
+def test_a_blank_replaces_only_the_fields_that_its_lesson_labels(receipts):
+    right = receipts(range(4))
+    is_wrong = right.details["text"] == "thank you"
+    wrong = replace(right, labels=np.where(is_wrong, "date", right.labels))
+    wrong = replace(wrong, presumed=right.presumed & ~is_wrong)
+    model = Model.create(wrong, **SMALL).learn(receipts(range(4), ["date"]), replace=True)
+    assert model.describe()["classes"] == {"date": 4, "other": 12, "shop": 8, "total": 4}
 
 
 def test_fields_are_added_with_nothing_kept_and_answer_under_jit(receipts):

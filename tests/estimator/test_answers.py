@@ -94,6 +94,13 @@ def test_what_a_model_caches_is_not_pickled(molecules):
     assert len(pickle.dumps(model)) < 1.01 * len(before)
 
 
+def test_arguments_of_the_wrong_type_are_named(molecules):
+    with pytest.raises(ugcl.InputError, match="ReadOptions; got dict"):
+        molecules.predict(["CCO"], options={"strict": True})
+    with pytest.raises(ugcl.InputError, match="got list"):
+        molecules.merge([molecules])
+
+
 def test_reprs_are_short(receipts):
     model, table, _ = receipts
     assert repr(model).startswith("<Model analytic, nodes-in-graphs, classes=[")

@@ -122,7 +122,8 @@ class Teacher:
 def answers(model, dataset):
     """Each output's probability or number, by name."""
     has_classes = not model.settings.regression
-    given = model.predict(dataset, probabilities=has_classes)
+    # Without a phrase's context, which is counted from the boxes that one lesson labels together.
+    given = model.predict(replace(dataset, boxes=None), probabilities=has_classes)
     return {
         (name, label): np.asarray(values, float)
         for name, own in (given.targets or {"": given}).items()

@@ -74,6 +74,7 @@ class Dataset:
         boxes: for documents, (K, 4) x0, y0, x1, y1, with y growing downwards.
         pages: for documents, (K,) text that is empty where the input names no page.
         documents: for documents, the names of all, also of those without a box.
+        rows_read: where a table ends, if its last rows may be neither items nor faults.
         index: (K,) each item's graph or node in `graphs`; None where it is the item's own number.
     """
 
@@ -103,6 +104,7 @@ class Dataset:
     boxes: np.ndarray | None = field(default=None, repr=False)
     pages: np.ndarray | None = field(default=None, repr=False)
     documents: tuple[str, ...] = field(default=(), repr=False)
+    rows_read: int = field(default=0, repr=False)
     index: np.ndarray | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
@@ -110,8 +112,9 @@ class Dataset:
 
     @property
     def last_row(self) -> int:
-        """The highest of `rows` and of the unreadable rows."""
-        return max([int(self.rows.max(initial=0)), *(fault.row for fault in self.unreadable)])
+        """The highest of `rows`, of the unreadable rows, and `rows_read`."""
+        faulty = (fault.row for fault in self.unreadable)
+        return max(int(self.rows.max(initial=0)), self.rows_read, *faulty)
 
     def with_targets(self, targets: Mapping[str, Iterable[object]]) -> "Dataset":
         """The dataset with named targets in place of its labels. None and NaN mean unknown.

@@ -15,7 +15,7 @@ Source: TypeAlias = str | Path | InMemory
 
 _SAMPLE = 1000
 _ATOM = r"(?:\[[^\]]+\]|Cl|Br|[BCNOPSFIbcnops])"
-_SMILES = re.compile(rf"[*(]*{_ATOM}(?:{_ATOM}|[-=#$:/\\.()%*\d])*+")
+_SMILES = re.compile(rf"[*(]*{_ATOM}(?:{_ATOM}|[-=#$:/\\.()%*<>\d])*+(?:\s.*)?")
 
 
 def sources_of(data: Any) -> list[Source]:

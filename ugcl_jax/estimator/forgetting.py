@@ -70,8 +70,6 @@ class Replacer:
         """Clear the way for `columns`. Gives (K,) true for the items that must stay as taught."""
         revision, ledger = self._revision, self._revision.ledger
         usable = ~held_out(dataset.split, len(dataset))
-        if dataset.presumed is not None:
-            usable &= ~dataset.presumed
         for name, column in columns.items():
             own = usable & lessons.is_wanted(dataset, column.labels, classes)
             pairs = np.c_[target_keys(all_keys[own], name), text_hashes(column.labels[own])]
@@ -80,6 +78,11 @@ class Replacer:
         entries = ledger.entries(keys, revision.outputs)
         entries = entries.take(self._given.counts(ledger.keys[entries.places]) > 0)
         is_old = self._given.places(ledger.keys[entries.places], ledger.labels[entries.places]) < 0
+        if dataset.presumed is not None:
+            # A blank box is background only for the fields that its lesson labels.
+            written = dataset.labels if dataset.file_labels is None else dataset.file_labels.labels
+            fields = {*written} if classes is None else {*written} & {*classes}
+            is_old &= ~dataset.presumed[rows[entries.items]] | among(entries.labels, fields)
         # A node's id may come with new features, and a user could hope to replace those.
         checked = entries if UNITS[dataset.scenario].is_one_graph else None
         return _withdraw(

@@ -115,7 +115,8 @@ class Model:
         takes the method, seed, settings and encoder of a model that it is to be `like`, and none
         of its items, so that the two can be merged. For `distributed`, see `learn`.
         """
-        options, peers = options or ReadOptions(), peers_of(distributed)
+        options, peers = _read_options(options), peers_of(distributed)
+        _check_models([] if like is None else [like])
         regression, chunks = bool(settings.get("regression")), None
         with peers.together():
             founding.check_teachable(method, settings)
@@ -183,6 +184,7 @@ class Model:
 
         Classes and targets are matched by name. `names` are what messages call the models.
         """
+        _check_models(others)
         models, revision = (self, *others), self._revision()
         names = names or [f"model {number + 1}" for number in range(len(models))]
         parts = (merging.Part(m._revision(), m._fixed, m.lessons) for m in models)
@@ -331,7 +333,7 @@ class Model:
 
     def _intake(self, options: ReadOptions | None) -> Intake:
         earlier, classes = columns.remembered(self.lessons), self.state.classes
-        return Intake(self.settings, self.featuriser, earlier, classes, options or ReadOptions())
+        return Intake(self.settings, self.featuriser, earlier, classes, _read_options(options))
 
     def _answerer(self) -> Answerer:
         if self.lessons and not len(self.taught):
@@ -388,6 +390,17 @@ class Model:
             self.architecture,
             self.hashes_edges,
         )
+
+
+def _read_options(options: Any) -> ReadOptions:
+    if not isinstance(options, ReadOptions | None):
+        raise InputError(f"options should be ReadOptions; got {type(options).__name__}")
+    return options or ReadOptions()
+
+
+def _check_models(given: Iterable[Any]) -> None:
+    for other in (each for each in given if not isinstance(each, Model)):
+        raise InputError(f"expected a Model, as Model.load gives; got {type(other).__name__}")
 
 
 def _in_order_of(data: Data, read: Dataset) -> Dataset:

@@ -2,6 +2,8 @@
 
 A state's `extras["checks"]` holds, by target, either the sorted absolute `errors` of a number, or
 the `calibration` that turns the logits of equally common classes into those of the observed ones.
+Where fields were solved apart, it holds `groups`: each has the `columns` of its fields and then of
+the background, their `counts`, and perhaps a `calibration`.
 """
 
 from typing import Any, NamedTuple
@@ -70,14 +72,23 @@ def checked(
     return check, {"estimate": estimate}
 
 
-def observed_logits(
-    scores: np.ndarray, counts: np.ndarray, check: dict[str, np.ndarray]
-) -> np.ndarray:
+def observed_logits(scores: np.ndarray, counts: np.ndarray, check: dict[str, Any]) -> np.ndarray:
     """(K, C) `scores` for equally common classes, as logits for classes of these (C,) `counts`."""
+    if "groups" in check:
+        leads = np.zeros_like(scores)
+        for group in check["groups"]:
+            logits = observed_logits(scores[:, group["columns"]], group["counts"], group)
+            leads[:, group["columns"]] = logits - logits[:, -1:]
+        return leads
     shifts = np.log(counts / counts.sum())
     if "calibration" not in check:
         return scores + shifts
     return _bent(_slopes(scores), check["calibration"]) + shifts
+
+
+def of_classes(check: dict[str, np.ndarray], chosen: np.ndarray) -> dict[str, np.ndarray]:
+    """A check of classes, for the `chosen` ones alone."""
+    return {key: np.r_[own[:2], own[2:][chosen]] for key, own in check.items()}
 
 
 def half_width(check: dict[str, np.ndarray], share: float) -> float | None:

@@ -117,7 +117,12 @@ def test_funsd_has_a_box_for_each_word(read, tmp_path):
     assert_same_page(dataset, read(page()))
     assert dataset.ids.tolist() == ["7:1", "7:2", "7:3", "1:1"]
     assert dataset.labels.tolist() == ["question"] * 3 + ["other"]
-    (tmp_path / "a.json").write_text(json.dumps({"form": [{"words": [{"text": "no box"}]}]}))
+    words[0]["box"] = [1, None, 2, 3]
+    (tmp_path / "a.json").write_text(json.dumps({"form": form}))
+    with pytest.warns(UgclWarning, match="left out 'a 7:1'"):
+        dataset = load(tmp_path / "a.json")
+    assert (sorted(dataset.rows), [fault.row for fault in dataset.unreadable]) == ([2, 3, 4], [1])
+    (tmp_path / "a.json").write_text(json.dumps({"form": [{"words": ["no box"]}]}))
     with pytest.raises(InputError, match="entity 1: expected words with a box"):
         load(tmp_path / "a.json")
 

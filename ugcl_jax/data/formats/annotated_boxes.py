@@ -2,27 +2,31 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ugcl_jax.data.dataset import Dataset
+from ugcl_jax.data.dataset import Dataset, Unreadable
 from ugcl_jax.data.features.boxes import MAX_COORDINATE, documents_dataset
 from ugcl_jax.data.files import Files
 from ugcl_jax.data.limits import check_limit
-from ugcl_jax.errors import InputError
+from ugcl_jax.errors import InputError, listing, notify, quoted
+
+Hull: TypeAlias = tuple[float, float, float, float]
 
 
 class Box(NamedTuple):
+    """Its `hull` is None if it is unreadable."""
+
     document: str
     split: str
-    hull: tuple[float, float, float, float]
+    hull: Hull | None
     text: str
     label: str
     id: str = ""
 
 
-def hull_of(xs: Sequence[Any], ys: Sequence[Any]) -> tuple[float, float, float, float]:
+def hull_of(xs: Sequence[Any], ys: Sequence[Any]) -> Hull:
     xs, ys = list(map(float, xs)), list(map(float, ys))
     if len(xs) < 4 or len(xs) != len(ys) or not sum(map(abs, xs + ys)) <= MAX_COORDINATE:
         raise ValueError("not a box")
@@ -51,6 +55,18 @@ def boxes_dataset(
     """`more` is passed on to `documents_dataset`."""
     # A folder and an archive list their members in different orders.
     boxes = sorted(boxes, key=lambda box: box.document)
+    faults = [
+        Unreadable(row, box.id, f"the box is not four numbers, in {quoted(box.document)}")
+        for row, box in enumerate(boxes, 1)
+        if box.hull is None
+    ]
+    if faults and files.options.strict:
+        raise InputError(f"{files.name}, word {faults[0].id}: {faults[0].reason}; correct it")
+    if faults:
+        names = listing(f"{boxes[fault.row - 1].document} {fault.id}" for fault in faults)
+        notify(f"{files.name}: left out {names}, whose coordinates are not all numbers")
+    rows = [row for row, box in enumerate(boxes, 1) if box.hull is not None]
+    boxes = [boxes[row - 1] for row in rows]
     split = np.array([box.split for box in boxes], object)
     return documents_dataset(
         files.name,
@@ -59,7 +75,9 @@ def boxes_dataset(
         np.array([box.text for box in boxes], object),
         np.array([box.label for box in boxes], object),
         split=split if len(set(split)) > 1 else None,  # one part alone is split afresh
-        ids=np.array([box.id or str(row) for row, box in enumerate(boxes, 1)], object),
+        ids=np.array([box.id or str(row) for row, box in zip(rows, boxes, strict=True)], object),
+        rows=np.array(rows, int),
+        unreadable=faults,
         featuriser=featuriser,
         **more,
     )

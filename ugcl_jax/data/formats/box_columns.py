@@ -92,7 +92,10 @@ class BoxColumns:
         faults = {}
         for at in np.flatnonzero(~is_sound.all(axis=1)):
             header = quoted(part.headers[self._columns[is_sound[at].argmin()]])
-            faults[int(rows[at])] = f"the box's {header} is empty, no number or too large"
+            owner = quoted(documents[rows[at]])
+            faults[int(rows[at])] = (
+                f"the box's {header} is empty, no number or too large, in {owner}"
+            )
         for row, reason in faults.items() if self._strict else ():
             raise part.error(row, f"{reason}; correct it, or leave out --strict")
         rows, values = rows[is_sound.all(axis=1)], values[is_sound.all(axis=1)]

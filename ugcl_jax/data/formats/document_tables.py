@@ -77,7 +77,7 @@ def table_documents(
             featuriser=featuriser,
         )
         fields = annotations.fields(part, dataset.rows - 1 - start, together=documents)
-        dataset = replace(dataset, presumed=np.zeros(len(dataset), bool), **fields)
+        dataset = replace(dataset, presumed=np.zeros(len(dataset), bool), rows_read=stop, **fields)
         yield dataset if background is None else background.filled(dataset, stop == len(table))
         report_progress(table.name, stop, len(table))
 

@@ -2,12 +2,20 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any
 
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.files import Files
-from ugcl_jax.data.formats.annotated_boxes import Box, add_box, boxes_dataset, hull_of, malformed
+from ugcl_jax.data.formats.annotated_boxes import (
+    Box,
+    Hull,
+    add_box,
+    boxes_dataset,
+    hull_of,
+    malformed,
+)
 from ugcl_jax.data.tables.headers import folded
 from ugcl_jax.data.tables.table import as_cell
 from ugcl_jax.errors import InputError
@@ -42,6 +50,11 @@ def _words(document: str, split: str, entity: Mapping[str, Any]) -> Iterator[Box
     label = as_cell(entity.get("label"))
     label = BACKGROUND if folded(label) == BACKGROUND else label
     for number, word in enumerate(entity.get("words") or [entity], 1):
-        # Two corners stand for four.
-        hull = hull_of(2 * word["box"][0::2], 2 * word["box"][1::2])
-        yield Box(document, split, hull, as_cell(word["text"]), label, f"{entity['id']}:{number}")
+        name = f"{entity['id']}:{number}"
+        yield Box(document, split, _hull(word.get("box")), as_cell(word["text"]), label, name)
+
+
+def _hull(box: Any) -> Hull | None:
+    with suppress(TypeError, ValueError, LookupError, OverflowError):
+        return hull_of(2 * box[0::2], 2 * box[1::2])  # Two corners stand for four.
+    return None

@@ -30,7 +30,6 @@ class Background:
     revision: Revision
     before: Revision
     peers: Peers
-    _has_blanks: bool = False
     _has_repeats: bool = False
 
     def without_known_fields(self, dataset: Dataset) -> Dataset:
@@ -50,16 +49,18 @@ class Background:
         if (learner := field_learner_of(revision.build())) is None or revision.state.model is None:
             return
         is_new = selection.columns[PLAIN].labels != ""
-        is_old = (dataset.labels != "") & ~is_new & (revision.ledger.counts(keys) > 0)
-        is_old &= ~held_out(dataset.split, len(dataset))
-        self._has_blanks |= dataset.presumed is not None and bool(dataset.presumed.any())
-        self._has_repeats |= self.peers.count > 1 and bool(is_old.any())
-        background = text_hashes([BACKGROUND]).repeat(len(keys))
-        is_promoted = is_new & (revision.ledger.places(keys, background) >= 0)
-        is_promoted &= dataset.labels != BACKGROUND
-        if (shown := is_new | is_old).any():
-            items = dataset.items().select(shown)
-            revision.state = learner.shown(revision.state, items, is_new[shown], is_promoted[shown])
+        is_old = (dataset.labels != "") & ~np.isin(keys, keys[is_new])
+        old = np.flatnonzero(is_old & ~held_out(dataset.split, len(dataset)))
+        old_keys, first = np.unique(keys[old], return_index=True)
+        taught = revision.ledger.entries(old_keys, revision.outputs)
+        self._has_repeats |= self.peers.count > 1 and len(old) > 0
+        is_promoted = revision.ledger.places(keys, text_hashes([BACKGROUND]).repeat(len(keys))) >= 0
+        is_promoted &= is_new & (dataset.labels != BACKGROUND)
+        rows = np.r_[np.flatnonzero(is_new), old[first][taught.items]]
+        if len(rows):
+            labels = np.r_[dataset.labels[is_new], taught.labels]
+            items = replace(dataset.items().select(rows), labels=labels)
+            revision.state = learner.shown(revision.state, items, is_new[rows], is_promoted[rows])
         # Other processes could not follow, as each holds only its own sums.
         if is_promoted.any() and self.peers.count == 1:
             self._promote(dataset.items().select(is_promoted), keys[is_promoted])
@@ -77,19 +78,14 @@ class Background:
         revision = self.revision
         if (learner := field_learner_of(revision.build())) is None or not revision.state.classes:
             return
-        has_blanks, has_repeats = np.any(
-            self.peers.gathered((self._has_blanks, self._has_repeats)), axis=0
-        )
+        has_repeats = any(self.peers.gathered(self._has_repeats))
         fields, known = ({*own} - {BACKGROUND} for own in (labels, self.before.state.classes))
         if has_repeats and known and fields - known:
             notify(
                 "some of these boxes were taught as background before, and with --distributed "
                 "not all of them count for the new fields; teach them again without it"
             )
-        # A correction spells out its background, and means every field.
-        is_correction = not has_blanks and fields <= known
-        revision.state = learner.closed(
-            revision.state, {*labels, *known} if is_correction else labels
-        )
+        # Background alone can only be meant for the fields so far.
+        revision.state = learner.closed(revision.state, labels if fields else {*labels, *known})
         if LESSON not in revision.state.extras:
             revision.state = self.before.state

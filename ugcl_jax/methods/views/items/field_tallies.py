@@ -1,7 +1,7 @@
 """The sums of text boxes, set apart by the fields that they are evidence about."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import NamedTuple, TypeAlias
@@ -58,25 +58,33 @@ class FieldTallies:
     def removed(self, boxes: Boxes) -> "FieldTallies":
         """Without those of the `boxes` that are in a part."""
         result = self
-        # Boxes that encode alike may be in several parts. Their own is where most of the rest are.
-        for fields in sorted(self.parts, key=lambda each: -self.holds(each, boxes).sum()):
-            inside = self.holds(fields, boxes)
-            result = result._without(fields, boxes.take(np.flatnonzero(inside)))
-            boxes = boxes.take(np.flatnonzero(~inside))
+        for fields, own in self.located(boxes):
+            result = result._without(fields, boxes.take(own))
         return result
 
     def widened(self, more: Collection[str], boxes: Boxes) -> "FieldTallies":
-        """Once the `boxes` are evidence about `more` fields. A blank label stands for any."""
+        """Once those of the `boxes` that are in a part are evidence about `more` fields too."""
         result = self
-        pairs = zip(boxes.labels.tolist(), boxes.hashes.tolist(), strict=True)
-        places = {pair: at for at, pair in enumerate(pairs)}
-        for fields in (fields for fields in self.parts if set(more) - set(fields)):
-            own = list(contents_of(self.parts[fields]).elements())
-            rows = np.array([places.get(pair, places.get(("", pair[1]), -1)) for pair in own], int)
-            labels = np.array([label for label, _ in own], object)[rows >= 0]
-            moving = boxes.take(rows[rows >= 0])._replace(labels=labels)
-            result = result._without(fields, moving).added([*fields, *more], moving)
+        for fields, own in self.located(boxes):
+            if {*more} - {*fields}:
+                moving = boxes.take(own)
+                result = result._without(fields, moving).added([*fields, *more], moving)
         return result
+
+    def located(self, boxes: Boxes) -> Iterator[tuple[Fields, np.ndarray]]:
+        """Each part that has some of the `boxes`, with their positions."""
+        left = dict(enumerate(zip(boxes.labels.tolist(), boxes.hashes.tolist(), strict=True)))
+        given = Counter(left.values())
+        shared = {fields: contents_of(part) & given for fields, part in self.parts.items()}
+        # Boxes that encode alike may be in several parts. Their own is where most of the rest are.
+        for fields in sorted(shared, key=lambda each: -shared[each].total()):
+            own = []
+            for at, pair in list(left.items()):
+                if shared[fields][pair]:
+                    shared[fields][left.pop(at)] -= 1
+                    own.append(at)
+            if own:
+                yield fields, np.array(own)
 
     def joined(self, parts: Mapping[Fields, State]) -> "FieldTallies":
         result = dict(self.parts)
@@ -117,17 +125,7 @@ class FieldTallies:
         """The parts that say nothing of a `field`."""
         return tuple(sorted(fields for fields in self.parts if field not in fields))
 
-    def holds(self, fields: Fields, boxes: Boxes) -> np.ndarray:
-        """(K,) true for as many of each kind of the `boxes` as a part has."""
-        left, inside = contents_of(self.parts[fields]), []
-        for pair in zip(boxes.labels.tolist(), boxes.hashes.tolist(), strict=True):
-            inside.append(left[pair] > 0)
-            left[pair] -= 1
-        return np.array(inside, bool)
-
     def _without(self, fields: Fields, boxes: Boxes) -> "FieldTallies":
-        if not len(boxes.hashes):
-            return self
         parts = {**self.parts, fields: self.tallier.removed(self.parts[fields], boxes.rows())}
         return replace(self, parts={key: part for key, part in parts.items() if part.classes})
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ugcl_jax.graphs.collection import BACKGROUND, Items, among
+from ugcl_jax.methods.checks import of_classes
 from ugcl_jax.methods.contract import LESSON, Info, Learner, Removal, State, additive_of
 from ugcl_jax.methods.labelling import PLAIN
 from ugcl_jax.methods.views.items.field_tallies import (
@@ -40,16 +41,16 @@ class FieldLearner(ItemLearner):
     def shown(
         self, state: State, items: Items, is_new: np.ndarray, was_background: np.ndarray
     ) -> State:
-        """Note K labelled boxes of an open lesson. Those that are new have been `added`."""
+        """Note K boxes of an open lesson, under their taught labels. The new have been `added`."""
         (vectors, hashes), before = self._as_taught(state, items.compact()), self._tallies(state)
-        boxes = Boxes(np.where(is_new, items.labels, ""), hashes, vectors)
+        boxes = Boxes(items.labels, hashes, vectors)
         after = before.widened([OPEN], boxes.take(np.flatnonzero(~is_new)))
         after = after.added([OPEN], boxes.take(np.flatnonzero(is_new)))
         # A field that was background is still known to be none of its earlier lessons' fields.
         found = boxes.take(np.flatnonzero(was_background))
         earlier = found._replace(labels=np.full(len(found.labels), BACKGROUND, object))
-        for fields in before.parts:
-            after = after.widened(fields, found.take(np.flatnonzero(before.holds(fields, earlier))))
+        for fields, own in before.located(earlier):
+            after = after.widened(fields, found.take(own))
         return _with(state, after)
 
     def closed(self, state: State, labels: Collection[str]) -> State:
@@ -64,7 +65,7 @@ class FieldLearner(ItemLearner):
         """Before a merge, with what `other` knows of the boxes that both have."""
         tallies = self._tallies(state)
         for fields, part in self._tallies(other).parts.items():
-            labels, hashes = zip(*contents_of(part), strict=True)
+            labels, hashes = zip(*contents_of(part).elements(), strict=True)
             boxes = Boxes(np.array(labels, object), np.array(hashes, np.uint64), {})
             for pool in filter(None, map(pool_of, (state, other))):
                 rows = pool.rows(boxes.hashes)
@@ -89,9 +90,10 @@ class FieldLearner(ItemLearner):
         model = {key: value for key, value in state.model.items() if key != "groups"}
         if not any(groups):
             return _compacted(replace(state, model=model)), info
-        model["groups"] = [self._solved_group(state, *each) for each in sorted(groups.items())]
-        # Hidden fields would be counted as mistakes.
-        extras: dict[str, Any] = state.extras | {"checks": {PLAIN: {}}}
+        solved = [self._solved_group(state, *each) for each in sorted(groups.items())]
+        model["groups"], checks = map(list, zip(*solved, strict=True))
+        extras: dict[str, Any] = state.extras | {"checks": {PLAIN: {"groups": checks}}}
+        # An estimate would count hidden fields as mistakes.
         return replace(state, model=model, extras=extras), info | {"estimate": {}}
 
     def _outputs(self, model: Params, encodings: Encodings) -> Any:
@@ -120,8 +122,10 @@ class FieldLearner(ItemLearner):
             groups.setdefault(silent if lost < background_in(state) else (), []).append(field)
         return groups
 
-    def _solved_group(self, whole: State, silent: tuple[Fields, ...], fields: list[str]) -> Params:
-        """A target's part, and the (C', C) `leads` from its own classes to those of the model."""
+    def _solved_group(
+        self, whole: State, silent: tuple[Fields, ...], fields: list[str]
+    ) -> tuple[Params, dict[str, np.ndarray]]:
+        """A target's part with the (C', C) `leads` from its classes to the model's, and a check."""
         tallies, state, part = self._tallies(whole), whole, whole.model["targets"][PLAIN]
         for each in silent:
             state = tallies.tallier.merged(state, tallies.parts[each], -1)
@@ -134,7 +138,13 @@ class FieldLearner(ItemLearner):
             part = self._solved(state.extras, state.model, PLAIN, outputs, held, share)[0]
         own, classes = np.array(state.classes, object)[:, None], np.array(whole.classes, object)
         leads = ((own == classes) * 1.0 - (own == BACKGROUND)) * among(classes, fields)
-        return part | as_float32(leads=leads)
+        columns, rows = (
+            np.array([each.classes.index(name) for name in (*fields, BACKGROUND)])
+            for each in (whole, state)
+        )
+        check = {"columns": columns, "counts": state.extras["targets"][PLAIN]["counts"][rows]}
+        check |= of_classes(state.extras["checks"].get(PLAIN, {}), rows)
+        return part | as_float32(leads=leads), check
 
 
 def field_learner_of(learner: Learner) -> FieldLearner | None:
