@@ -2,8 +2,8 @@
 
     UGCL_DATA=folder python benchmarks/latency.py [--calls N]
 
-Each call gets an input that the model has not been asked about, as Python objects, and its time
-includes reading and featurising. A page's call ends with `fields()`.
+Each call gets an input that the model was not taught, as Python objects, and its time
+includes reading and featurising.
 """
 
 import argparse
@@ -68,14 +68,12 @@ def documents(folder: Path, calls: int) -> None:
     model = ugcl.Model.create(replace(dataset, labels=np.where(is_taught, dataset.labels, "")))
     words = pd.DataFrame(dataset.details).astype(dict.fromkeys(["x0", "y0", "x1", "y1"], float))
 
-    def ask(page: Page) -> None:
-        model.predict(page).fields()
-
-    def timed(name: str, sizes: Sequence[int]) -> None:
+    def timed(name: str, sizes: Sequence[int], ask: Callable[[Page], Any] = model.predict) -> None:
         measure(name, ask, list(pages_of(words[~is_taught], sizes)))
 
     model.warm_up()
     timed("A page of 200 words", [200] * calls)
+    timed("The same, with `fields()`", [200] * calls, lambda page: model.predict(page).fields())
     timed("A page of 1 to 400 words", np.random.default_rng(0).integers(1, 401, calls).tolist())
     timed("A page of 1,000 words", [1000] * (calls // 10 + 1))
     timed("A page of 3,000 words", [3000] * (calls // 50 + 1))

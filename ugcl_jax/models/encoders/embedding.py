@@ -18,6 +18,7 @@ from ugcl_jax.graphs.batching import Packed, batches, fill
 from ugcl_jax.graphs.chunks import is_one_large_graph
 from ugcl_jax.graphs.collection import GraphSet, Items, take_rows
 from ugcl_jax.graphs.compiling import quick_jit
+from ugcl_jax.graphs.derived import while_alive
 from ugcl_jax.graphs.devices import over_shards, place, resident, shard_count, whole
 from ugcl_jax.graphs.hashing import graph_hashes, shape_hashes
 from ugcl_jax.graphs.quotient import quotient
@@ -84,8 +85,14 @@ def fingerprint(params: Params) -> bytes:
     digest = hashlib.blake2b()
     for leaf in jax.tree.leaves(params):
         is_key = jax.dtypes.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
-        digest.update(np.asarray(jax.random.key_data(leaf) if is_key else leaf).tobytes())
+        array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+        digest.update(_digest(array) if array is leaf else array.tobytes())
     return digest.digest()
+
+
+@while_alive
+def _digest(array: np.ndarray) -> bytes:
+    return hashlib.blake2b(array.tobytes()).digest()
 
 
 def as_read_by(encoder: FrozenEncoder, graphs: GraphSet) -> GraphSet:
@@ -135,7 +142,8 @@ def _merged(graphs: GraphSet, larger_than: int) -> tuple[GraphSet, np.ndarray]:
     """The quotient of each graph, and how many nodes each of its nodes stands for."""
     # NumPy and SciPy release the interpreter's lock, so threads share the work.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        parts = list(pool.map(partial(quotient, larger_than=larger_than), _slabs(graphs)))
+        each = pool.map if len(graphs) > 1 else map
+        parts = list(each(partial(quotient, larger_than=larger_than), _slabs(graphs)))
     counts = np.concatenate([np.bincount(part.classes) for part in parts]).astype(np.float32)
     return GraphSet.concatenate([part.graphs for part in parts]), counts
 
@@ -172,7 +180,8 @@ def _encoded_batches(
             dealt = [packed for _, packed in group + group[-1:] * (shards - len(group))]
             graph, plan, sources = jax.tree.map(lambda *parts: np.stack(parts), *dealt)
             inputs = graph, plan, None if counts is None else take_rows(counts, sources)
-            pending.append((group, _apply(encoder, mesh, params, place(inputs, mesh, axis=0))))
+            inputs = inputs if mesh is None else place(inputs, mesh, axis=0)
+            pending.append((group, _apply(encoder, mesh, params, inputs)))
             yield from finished(unread=2)
     yield from finished(unread=0)
 
