@@ -18,7 +18,7 @@ COMPILATION_CACHE_BYTES = 2**30
 HEARTBEAT_SECONDS = 100
 """After so long without a sign of life from one process, JAX ends all the others."""
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def start(device: str | None = None, distributed: bool = False) -> None:
@@ -102,3 +102,4 @@ def _keep_freed_memory() -> None:
             tune = ctypes.CDLL(None).mallopt
             tune(_M_MMAP_THRESHOLD, 32 * 2**20)
             tune(_M_TRIM_THRESHOLD, 256 * 2**20)
+            tune(_M_ARENA_MAX, 2)  # Or each thread would keep that much.

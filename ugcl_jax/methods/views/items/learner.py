@@ -27,8 +27,11 @@ from ugcl_jax.methods.views.items.views import ItemViews
 from ugcl_jax.methods.views.keeping import Encodings, Examples, Pool, cut, refilled
 from ugcl_jax.methods.views.novelty import Likeness
 from ugcl_jax.methods.views.panel import Panel, in_columns, mixed, opinions_of, target_in
-from ugcl_jax.methods.views.tally import CHUNK, PROBES, Rows, Tallier, copied
+from ugcl_jax.methods.views.tally import PROBES, Rows, Tallier, copied
 from ugcl_jax.models.params import Params, as_float32
+
+SCORED = 1024
+"""So many items are compared with all the kept ones at once."""
 
 BEFORE = "before"
 """In the `extras` of an unsolved state, the hashes that the model's rows of kept items go by."""
@@ -146,7 +149,7 @@ class ItemLearner(Additive):
 
     def score(self, state: State, items: Items) -> np.ndarray:
         encodings = self._embed(state.model, items.compact())[0]
-        chunks = (cut(encodings, slice(at, at + CHUNK)) for at in range(0, len(items), CHUNK))
+        chunks = (cut(encodings, slice(at, at + SCORED)) for at in range(0, len(items), SCORED))
         return np.concatenate([self._outputs(state.model, chunk) for chunk in chunks])
 
     def novelty(self, state: State, items: Items) -> tuple[np.ndarray, np.ndarray]:
