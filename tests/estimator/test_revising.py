@@ -169,3 +169,11 @@ def test_beyond_keep_the_sums_are_those_of_what_is_left(case, keep, tmp_path):
         for name, wanted in sums.items():
             np.testing.assert_allclose(model.state.extras["shared"][view][name], wanted, atol=1e-3)
     assert all(np.isfinite(own).all() for own in answers(model, teacher.dataset).values())
+
+
+def test_beyond_keep_an_item_with_two_labels_is_kept_alike_in_any_order():
+    common, rare = from_smiles(SMILES, ["a"] * len(SMILES)), from_smiles(SMILES[::4], ["b"] * 11)
+    orders = (common, rare), (rare, common)
+    models = (Model.create(first, keep=32, **SMALL).learn(second) for first, second in orders)
+    found, wanted = (answers(model, common)["", "b"] for model in models)
+    np.testing.assert_allclose(found, wanted, atol=2e-3)

@@ -154,6 +154,17 @@ def refilled(
     return Pool(hashes[is_kept], ids[places], weights[is_kept], encodings), quota
 
 
+def kept_examples(examples: Examples, pool: Pool, quota: int) -> Examples:
+    """Those of one target that a `refilled` pool holds.
+
+    An item that is kept for one label may or may not have lost another on the way. So that no
+    order of lessons shows, it loses any that is beyond the `quota`.
+    """
+    examples = examples.take(pool.rows(examples.hashes) >= 0)
+    is_within = ranks_within(examples.groups) < quota
+    return examples.take(is_within | ~np.isin(examples.hashes, examples.hashes[is_within]))
+
+
 def _quota(ranks: np.ndarray, size: int) -> int:
     return size if len(ranks) <= size else int(np.partition(ranks, size)[size])
 

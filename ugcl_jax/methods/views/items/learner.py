@@ -24,7 +24,7 @@ from ugcl_jax.methods.settings import Settings
 from ugcl_jax.methods.views.clipping import Clipped
 from ugcl_jax.methods.views.items.recall import recalled, remembered
 from ugcl_jax.methods.views.items.views import ItemViews
-from ugcl_jax.methods.views.keeping import Encodings, Examples, Pool, cut, refilled
+from ugcl_jax.methods.views.keeping import Encodings, Examples, Pool, cut, kept_examples, refilled
 from ugcl_jax.methods.views.novelty import Likeness
 from ugcl_jax.methods.views.panel import Panel, in_columns, mixed, opinions_of, target_in
 from ugcl_jax.methods.views.tally import PROBES, Rows, Tallier, copied
@@ -183,12 +183,13 @@ class ItemLearner(Additive):
         """
         pools, tallies = [pool for pool in given if pool is not None], extras["targets"]
         counted = [(Examples.of(tally), tally["counts"]) for tally in tallies.values()]
-        pool, extras["quota"] = refilled(pools, counted, self._keep, extras.get("quota"))
-        if not extras["quota"]:
+        pool, quota = refilled(pools, counted, self._keep, extras.get("quota"))
+        extras["quota"] = quota
+        if not quota:
             classes = sum(len(tally["counts"]) for tally in tallies.values())
-            pool = refilled(pools, counted, max(PROBES, classes), None)[0]
+            pool, quota = refilled(pools, counted, max(PROBES, classes), None)
         for tally, (examples, _) in zip(tallies.values(), counted, strict=True):
-            tally["examples"] = examples.take(pool.rows(examples.hashes) >= 0)._asdict()
+            tally["examples"] = kept_examples(examples, pool, quota)._asdict()
         extras["pool"] = pool._asdict()
 
     def _solved(
