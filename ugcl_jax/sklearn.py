@@ -15,6 +15,7 @@ from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.errors import InputError, listing, notify
 from ugcl_jax.estimator.answers import Priors
 from ugcl_jax.estimator.history import class_totals
+from ugcl_jax.estimator.intake import options_of
 from ugcl_jax.estimator.model import Model
 from ugcl_jax.methods.contract import additive_of
 from ugcl_jax.methods.settings import DEFAULT_METHOD
@@ -86,10 +87,8 @@ class _GraphEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         source = in_memory(X, as_samples=True)
         if source is None:
             raise InputError(f"X should be {KINDS}, with at least one; got {type(X).__name__}")
-        if not isinstance(self.options, ReadOptions | None):
-            raise InputError(f"options should be ReadOptions; got {type(self.options).__name__}")
         featuriser = None if model is None else model.featuriser
-        return read_whole([replace(source, name="X")], self.options or ReadOptions(), featuriser)
+        return read_whole([replace(source, name="X")], options_of(self.options), featuriser)
 
     def _asked(self, X: Any, stand_in: str) -> Dataset:
         check_is_fitted(self)

@@ -25,6 +25,13 @@ Data: TypeAlias = Any
 Share: TypeAlias = Dataset | list[Source]
 
 
+def options_of(given: Any) -> ReadOptions:
+    """A caller's options, or the defaults for None."""
+    if not isinstance(given, ReadOptions | None):
+        raise InputError(f"options should be ReadOptions; got {type(given).__name__}")
+    return given or ReadOptions()
+
+
 def share_of(data: Data, peers: Peers) -> Share:
     """This process's part of `data`."""
     if peers.count == 1:

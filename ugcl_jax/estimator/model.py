@@ -17,7 +17,7 @@ from ugcl_jax.estimator.answering import Answerer, Request
 from ugcl_jax.estimator.answers import Priors, describe_target
 from ugcl_jax.estimator.cluster import Peers, peers_of
 from ugcl_jax.estimator.documents.habits import Habit, habits_of
-from ugcl_jax.estimator.intake import Data, Intake, whole
+from ugcl_jax.estimator.intake import Data, Intake, options_of, whole
 from ugcl_jax.estimator.ledger import ANY_TARGET, Ledger
 from ugcl_jax.estimator.predictions import Predictions
 from ugcl_jax.estimator.revision import Revision
@@ -115,7 +115,7 @@ class Model:
         takes the method, seed, settings and encoder of a model that it is to be `like`, and none
         of its items, so that the two can be merged. For `distributed`, see `learn`.
         """
-        options, peers = _read_options(options), peers_of(distributed)
+        options, peers = options_of(options), peers_of(distributed)
         _check_models([] if like is None else [like])
         regression, chunks = bool(settings.get("regression")), None
         with peers.together():
@@ -333,7 +333,7 @@ class Model:
 
     def _intake(self, options: ReadOptions | None) -> Intake:
         earlier, classes = columns.remembered(self.lessons), self.state.classes
-        return Intake(self.settings, self.featuriser, earlier, classes, _read_options(options))
+        return Intake(self.settings, self.featuriser, earlier, classes, options_of(options))
 
     def _answerer(self) -> Answerer:
         if self.lessons and not len(self.taught):
@@ -390,12 +390,6 @@ class Model:
             self.architecture,
             self.hashes_edges,
         )
-
-
-def _read_options(options: Any) -> ReadOptions:
-    if not isinstance(options, ReadOptions | None):
-        raise InputError(f"options should be ReadOptions; got {type(options).__name__}")
-    return options or ReadOptions()
 
 
 def _check_models(given: Iterable[Any]) -> None:
