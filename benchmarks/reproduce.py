@@ -29,21 +29,26 @@ from ugcl_jax.experiments.wording import figure
 CONFIGS = Path(__file__).parents[1] / "configs" / "tables"
 PUBLISHED = tomllib.loads(Path(__file__).with_name("published.toml").read_text())
 LARGE = "coauthor-cs", "corafull", "arxiv", "reddit"
+RIVALS = "der++", "er-ace"
 
 
 class Table(NamedTuple):
-    """A table's configs. With `varied`, its rows are one method's values of one key."""
+    """A table's configs. With `varied`, its rows are one method's values of one key.
+
+    Its `rivals` are later methods, in rows below the published ones.
+    """
 
     title: str
     data: tuple[str, ...]
     varied: tuple[str, str] | None = None
     backbones: tuple[str, ...] = ()
+    rivals: tuple[str, ...] = ()
 
 
 TABLES = {
-    "2": Table("Receipts", ("cord", "sroie", "wildreceipt")),
-    "3": Table("Graphs", ("enzymes-labels", "enzymes", "aromaticity")),
-    "4": Table("Nodes", LARGE),
+    "2": Table("Receipts", ("cord", "sroie", "wildreceipt"), rivals=RIVALS),
+    "3": Table("Graphs", ("enzymes-labels", "enzymes", "aromaticity"), rivals=RIVALS),
+    "4": Table("Nodes", LARGE, rivals=(*RIVALS, "cat")),
     "5": Table("K_n", (*LARGE, "aromaticity"), varied=("er-gs-ls", "local_nodes")),
     "7": Table("Backbones", ("coauthor-cs", "arxiv"), backbones=("gcn", "gat", "gin")),
     "8": Table("Stored nodes a class", LARGE, varied=("er-gnn", "memory_per_class")),
@@ -64,7 +69,7 @@ class Cell(NamedTuple):
         """Each run folder that the cell needs, with the arguments of `ugcl` that fill it."""
         group, methods = self.method, [self.method]
         if rows := PUBLISHED["reservoir"].get(self.data):
-            # The methods of one readout share a process, and so each reservoir's embeddings.
+            # The methods of one readout share a search, whose trials embed the graphs only once.
             is_mlp = self.method.endswith("-mlp")
             group = "mlp" if is_mlp else "linear"
             methods = [row for row in rows if row.endswith("-mlp") == is_mlp]
@@ -84,7 +89,8 @@ class Cell(NamedTuple):
 
 
 def cells(name: str) -> Iterator[Cell]:
-    table, rows = TABLES[name], next(iter(PUBLISHED[name].values()))
+    table = TABLES[name]
+    rows = *next(iter(PUBLISHED[name].values())), *table.rivals
     for data in table.data:
         for backbone in table.backbones:
             for row in rows:
@@ -136,7 +142,7 @@ def markdown(name: str, out: Path) -> str:
     for cell in cells(name):
         columns.setdefault(cell.column, {})[cell.row] = _text(cell.measured(out), name)
         if cell.column in PUBLISHED[name]:
-            ap, *af = PUBLISHED[name][cell.column][cell.row]
+            ap, *af = PUBLISHED[name][cell.column].get(cell.row, [""])
             text = f"{ap}" + "".join(f" ({value})" for value in af)
             columns.setdefault(f"{cell.column}, published", {})[cell.row] = text
     idle = [title for title, texts in columns.items() if set(texts.values()) == {"not run"}]

@@ -32,7 +32,7 @@ def test_every_cell_is_a_searched_method_of_its_config_and_all_get_as_many_trial
     for data, labels in methods.items():
         search = read_search(script["CONFIGS"] / f"{data}.toml")
         assert labels == set(search.spaces)
-        assert {search.trials(label) for label in labels - {"majority"}} in ({3}, {6})
+        assert {search.trials(label) for label in labels - {"majority"}} in ({3}, {5}, {6})
 
 
 def test_a_cell_shows_the_run_that_its_last_command_makes(script, ugcl, tmp_path):

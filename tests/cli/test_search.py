@@ -1,12 +1,13 @@
 import csv
 import json
+import re
 import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from generated import write_network
+from generated import write_csv, write_network
 
 from ugcl_jax import InputError, Learner, State, TrainingError
 from ugcl_jax.cli import searching
@@ -17,6 +18,7 @@ from ugcl_jax.experiments.search import samplers
 from ugcl_jax.experiments.search.config import Range, read_search
 from ugcl_jax.experiments.search.trials import prepare_search
 from ugcl_jax.methods.builtin import RECIPES
+from ugcl_jax.models.encoders import embedding
 
 DATA = '[data]\nsource = "net"\n'
 TWO_POINTS = "[search.space]\nbeta = [1, 0.5]\n"
@@ -100,6 +102,36 @@ def test_the_test_score_comes_from_the_better_first_point(ugcl, search, dial, mo
     assert ugcl("report", "out", "--out", "table.csv")[::2] == (0, "")
 
 
+@pytest.mark.parametrize(
+    ("space", "noted"),
+    [
+        ("beta = [0.2, 0.8, 0.5]", ["highest beta"]),
+        ("beta = [0.2, 0.8, 0.5]\ngamma = [1, 2, 3]", ["highest beta"]),  # gamma changes nothing.
+        ("beta = [0.5, 1, 2]", []),  # The middle is as good as the end.
+        ("beta = [0.2, 0.8]", []),
+    ],
+)
+def test_a_winner_at_the_end_of_its_list_is_pointed_out(search, trials_only, space, noted):
+    _, _, notes = search(f"[search.space]\n{space}")
+    assert re.findall(r"dial did best with its (.*);", notes) == noted
+
+
+def test_trials_and_each_methods_folds_embed_a_graph_once(ugcl, tmp_path, monkeypatch):
+    counts, encode = [], embedding.encode
+    monkeypatch.setattr(
+        embedding, "encode", lambda *given: counts.append(len(given[2])) or encode(*given)
+    )
+    rows = [("C" * size + end, end) for size in range(1, 7) for end in "ON"]
+    write_csv(tmp_path / "data.csv", "smiles,label", rows)
+    (tmp_path / "c.toml").write_text(
+        'methods = ["gesn-slda", "gesn-ridge"]\ndata.source = "data.csv"\nstream.folds = 3\n'
+        'learner = {units = 8, graph_radius = "own"}\nsearch.space.shrinkage = [0.1, 1]'
+    )
+    assert ugcl("search", tmp_path / "c.toml", "--out", tmp_path / "out").status == 0
+    # Once for all trials, and once for each winner, whose time is its own.
+    assert sum(counts) == 3 * len(rows)
+
+
 def test_run_ignores_the_search_tables(ugcl, dial):
     config = written(TWO_POINTS, '[{name = "dial", beta = 0.7, search = {wrong = []}}]')
     assert ugcl("run", config, "--out", "out").status == 0
@@ -131,7 +163,7 @@ def test_a_search_stopped_in_a_trial_ends_like_an_unbroken_one(search, dial, tri
     assert len(trials()) == 3
     resumed = search(tables)
     assert len(dial.trained) == 7
-    assert resumed.err.count("\n") == 3
+    assert resumed.err.count(": trial ") == 3
     search(tables, out="whole")
     assert len(set(trials())) == 6
     assert (trials(), best()) == (trials("whole"), best("whole"))

@@ -1,6 +1,10 @@
 """An encoder that its first task fixes."""
 
 import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -26,13 +30,25 @@ from ugcl_jax.models.encoders.temporal.reservoir import DynamicEncoder, DynamicR
 from ugcl_jax.models.params import Params
 from ugcl_jax.models.scaler import fit_scaler, scale_graph, scale_items
 
+_EMBEDDERS: ContextVar[Callable[..., Embedder]] = ContextVar("embedders", default=Embedder)
+
+
+@contextmanager
+def shared_embeddings() -> Iterator[None]:
+    """Learners made one after another in here, with equal encoders, embed a graph only once."""
+    token = _EMBEDDERS.set(lru_cache(maxsize=1)(_EMBEDDERS.get()))
+    try:
+        yield
+    finally:
+        _EMBEDDERS.reset(token)
+
 
 class Frozen:
     """An encoder behind a scaler. Their parameters are a model's `encoder` and `scaler`."""
 
     def __init__(self, settings: Settings, encoder: Any) -> None:
         self._encoder, self._scenario = frozen_encoder(settings, encoder), settings.scenario
-        self._embedder = Embedder(self._encoder, mesh_of(settings.devices))
+        self._embedder = _EMBEDDERS.get()(self._encoder, mesh_of(settings.devices))
 
     def model(self, state: State, task: Items) -> Params:
         """The state's model or, before the first task, one that is drawn and scaled for it."""

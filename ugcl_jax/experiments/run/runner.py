@@ -38,6 +38,7 @@ from ugcl_jax.experiments.run.checkpoints import Checkpoints
 from ugcl_jax.experiments.run.folder import RunFolder, identity_of
 from ugcl_jax.experiments.run.loop import Run, run_tasks
 from ugcl_jax.methods.contract import Learner, state_bytes
+from ugcl_jax.methods.frozen import shared_embeddings
 from ugcl_jax.plugins import method_file
 from ugcl_jax.storage import files as storage
 from ugcl_jax.version import __version__
@@ -107,15 +108,15 @@ def experiment_of(
     config: Config, dataset: Dataset, streams: dict[tuple[int, int | None], Stream]
 ) -> Experiment:
     """The config's learners, on streams that are built already."""
-    learners, effective, readers, first = {}, {}, [], next(iter(streams.values()))
-    per_run = {
-        (method.label, *place): method.recipe(config.settings(method.changed(own), **first.problem))
-        for method in config.methods
-        for place, own in method.per_run.items()
-    }
+    learners, per_run, effective, readers = {}, {}, {}, []
+    first = next(iter(streams.values()))
     for method in config.methods:
         settings = config.settings(method, **first.problem)
-        learners[method.label] = method.recipe(settings)
+        with shared_embeddings():
+            learners[method.label] = method.recipe(settings)
+            for (seed, fold), own in method.per_run.items():
+                changed = config.settings(method.changed(own), **first.problem)
+                per_run[method.label, seed, fold] = method.recipe(changed)
         if not isinstance(learners[method.label], Learner):
             raise InputError(f"the method {method.name} must return a Learner, as `trained` does")
         effective[method.label] = method.recipe.effective(settings)

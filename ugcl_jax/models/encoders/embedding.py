@@ -48,8 +48,8 @@ class Embedded(NamedTuple):
 class Embedder:
     """An encoder that remembers its vectors of whole graphs, up to `REMEMBERED_BYTES`.
 
-    Later stages and folds need not compute them again. Each learner has its own, so that its time
-    does not depend on the methods before it.
+    Later stages and folds need not compute them again. In a run each method has its own, so that
+    its time does not depend on the methods before it.
     """
 
     def __init__(self, encoder: FrozenEncoder, mesh: Mesh | None = None) -> None:
