@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from ugcl_jax.data.dataset import Dataset
-from ugcl_jax.data.formats.arrays import as_text
+from ugcl_jax.data.formats.arrays.building import as_text
 from ugcl_jax.data.formats.objects import KINDS, in_memory
 from ugcl_jax.data.load import read_whole
 from ugcl_jax.data.options import ReadOptions

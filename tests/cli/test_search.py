@@ -297,6 +297,7 @@ def test_each_fold_is_tested_with_the_winner_of_its_own_validation_items(
     assert dial.trained == [1] * 5 + [0.5]
     (entry,) = best()["methods"]
     assert (entry["beta"], entry["per_run"][-1]) == (1, {"seed": 1, "fold": 2, "beta": 0.5})
+    assert "other values in single runs" in Path("out/best/report.html").read_text()
     assert ugcl("run", "out/best.toml", "--out", "again").status == 0
     assert dial.trained[6:] == dial.trained[:6]
     assert ugcl("run", "out/best.toml", "--out", "fixed", "--set", "beta=1").status == 0

@@ -14,7 +14,8 @@ from scipy import sparse
 
 from ugcl_jax.data import files
 from ugcl_jax.data.chunks import load_chunks
-from ugcl_jax.data.formats import document_tables, molecules
+from ugcl_jax.data.formats.documents import tables as document_tables
+from ugcl_jax.data.formats.molecules import reading as molecules
 from ugcl_jax.data.labels import target_columns, with_numeric_labels
 from ugcl_jax.data.load import load
 from ugcl_jax.data.options import ReadOptions

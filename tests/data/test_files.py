@@ -7,7 +7,7 @@ from hypothesis import given
 
 from ugcl_jax.data import files as files_module
 from ugcl_jax.data.files import Files
-from ugcl_jax.data.formats.number_files import read_numbers
+from ugcl_jax.data.formats.arrays.number_files import read_numbers
 from ugcl_jax.data.limits import check_classes
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.errors import InputError

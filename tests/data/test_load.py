@@ -159,7 +159,7 @@ def test_protocols_hold_stream_settings_only():
 
 def test_heavy_libraries_load_only_when_needed():
     code = (
-        "import sys, ugcl_jax.data.load, ugcl_jax.data.formats.convert;"
+        "import sys, ugcl_jax.data.load, ugcl_jax.data.formats.arrays.convert;"
         "print(*{'jax', 'jraph', 'networkx', 'pandas', 'pooch', 'rdkit', 'torch'} & {*sys.modules})"
     )
     assert not subprocess.check_output([sys.executable, "-c", code]).strip()

@@ -13,10 +13,10 @@ from ugcl_jax.data.catalogue import BUNDLED, CATALOGUE, Entry
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.features.links import described, is_of_links
 from ugcl_jax.data.files import Files, is_container
-from ugcl_jax.data.formats.link_tables import is_link_header, table_links
-from ugcl_jax.data.formats.network_parts import NetworkPart, network_dataset
+from ugcl_jax.data.formats.documents.receipts import SROIE_BOXES, SROIE_ENTITIES
+from ugcl_jax.data.formats.graph_tables.links import is_link_header, table_links
+from ugcl_jax.data.formats.graph_tables.network_parts import NetworkPart, network_dataset
 from ugcl_jax.data.formats.objects import InMemory
-from ugcl_jax.data.formats.receipts import SROIE_BOXES, SROIE_ENTITIES
 from ugcl_jax.data.formats.user_files import Found, Reading, read_user_files
 from ugcl_jax.data.joining import concatenated
 from ugcl_jax.data.limits import check_limit
@@ -30,13 +30,17 @@ from ugcl_jax.errors import InputError, notify
 # A member that gives a format away, then its reader. Readers are imported only when needed,
 # because pandas and RDKit take longer to import than most files take to read.
 _FORMATS = (
-    (r"[^/]*_((?-i:A)|graph_indicator)\.txt", "tu", "read_tu"),
-    (r"num-node-list\.csv|raw/edge\.csv", "ogb", "read_ogb"),
-    (r"reddit_(data|graph)\.npz", "npz", "read_reddit"),
-    (r"raw/(data\.npz|edge_index_dict\.npz|num-node-dict\.csv)", "ogb", "refuse_other_layout"),
-    (f"{SROIE_BOXES}|{SROIE_ENTITIES}", "receipts", "read_sroie"),
-    (r"((train|dev|test)/json/[^/]+|json/receipt_[0-9]+)\.json", "cord", "read_cord"),
-    (r"class_list\.txt", "receipts", "read_wildreceipt"),
+    (r"[^/]*_((?-i:A)|graph_indicator)\.txt", "arrays.tu", "read_tu"),
+    (r"num-node-list\.csv|raw/edge\.csv", "arrays.ogb", "read_ogb"),
+    (r"reddit_(data|graph)\.npz", "arrays.npz", "read_reddit"),
+    (
+        r"raw/(data\.npz|edge_index_dict\.npz|num-node-dict\.csv)",
+        "arrays.ogb",
+        "refuse_other_layout",
+    ),
+    (f"{SROIE_BOXES}|{SROIE_ENTITIES}", "documents.receipts", "read_sroie"),
+    (r"((train|dev|test)/json/[^/]+|json/receipt_[0-9]+)\.json", "documents.cord", "read_cord"),
+    (r"class_list\.txt", "documents.receipts", "read_wildreceipt"),
 )
 
 
@@ -124,7 +128,7 @@ def _read(source: Source, reading: Reading) -> Found:
         return source.read(source.name, reading)
     if source == BUNDLED:
         refuse_column_options(BUNDLED, reading.options)
-        return at_once(_imported("molecules", "nci_demo")(reading.featuriser))
+        return at_once(_imported("molecules.reading", "nci_demo")(reading.featuriser))
     if isinstance(source, str) and source in CATALOGUE:
         return at_once(_read_entry(source, reading.options, reading.featuriser))
     path = os.path.expanduser(source)  # noqa: PTH111 - os.path does not raise on odd names
@@ -164,7 +168,9 @@ def _read_path(path: Path, reading: Reading) -> Found:
     if is_container(path):
         with Files(path, reading.options) as files:
             found = ((module, name) for sign, module, name in _FORMATS if files.matching(sign))
-            reader = ("npz", "read_npz") if path.suffix.lower() == ".npz" else next(found, None)
+            reader = (
+                ("arrays.npz", "read_npz") if path.suffix.lower() == ".npz" else next(found, None)
+            )
             if reader is not None:
                 refuse_column_options(files.name, reading.options)
                 return at_once(_imported(*reader)(files, reading.featuriser))

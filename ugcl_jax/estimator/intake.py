@@ -24,6 +24,12 @@ Data: TypeAlias = Any
 
 Share: TypeAlias = Dataset | list[Source]
 
+SMALLEST_INPUTS: dict[Any, Data] = {
+    "molecules": {"smiles": ["CO"]},
+    "documents": [{"document": "a", "x0": 0, "y0": 0, "x1": 9, "y1": 9, "text": "a"}],
+}
+"""By a featuriser's kind, where one input suits every model of it."""
+
 
 def options_of(given: Any) -> ReadOptions:
     """A caller's options, or the defaults for None."""

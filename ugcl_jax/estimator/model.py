@@ -18,7 +18,7 @@ from ugcl_jax.estimator.answering import Answerer, Request
 from ugcl_jax.estimator.answers import Priors, describe_target
 from ugcl_jax.estimator.cluster import Peers, peers_of
 from ugcl_jax.estimator.documents.habits import Habit, habits_of
-from ugcl_jax.estimator.intake import Data, Intake, options_of
+from ugcl_jax.estimator.intake import SMALLEST_INPUTS, Data, Intake, options_of
 from ugcl_jax.estimator.ledger import ANY_TARGET, Ledger
 from ugcl_jax.estimator.lessons import Identity
 from ugcl_jax.estimator.links.intake import LinkIntake
@@ -37,11 +37,6 @@ from ugcl_jax.methods.labelling import labelling_of
 from ugcl_jax.methods.settings import DEFAULT_METHOD, Settings
 from ugcl_jax.storage.architecture import architecture_of, parts_of
 from ugcl_jax.storage.files import FORMAT
-
-_EXAMPLES: dict[Any, Data] = {
-    "molecules": {"smiles": ["CO"]},
-    "documents": [{"document": "a", "x0": 0, "y0": 0, "x1": 9, "y1": 9, "text": "a"}],
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -241,7 +236,10 @@ class Model:
         A model of anything but molecules or documents needs an `example`: the smallest request
         that it is to expect.
         """
-        if example is None and (example := _EXAMPLES.get(self.featuriser.get("kind"))) is None:
+        if (
+            example is None
+            and (example := SMALLEST_INPUTS.get(self.featuriser.get("kind"))) is None
+        ):
             raise InputError("to warm up this model, give it the smallest input that you expect")
         dataset = self._asked(example, options)
         # A new learner each time, which remembers no vector and so runs every program.

@@ -7,7 +7,7 @@ from rdkit.Chem import rdMolDescriptors
 
 from ugcl_jax.data.features import crippen
 from ugcl_jax.data.features.atoms import Molecule, molecule_graphs
-from ugcl_jax.data.formats.smiles import parse_smiles
+from ugcl_jax.data.formats.molecules.smiles import parse_smiles
 
 # Pairs differ only two bonds from an oxygen, or would meet in a hash that is symmetric.
 SMILES = (

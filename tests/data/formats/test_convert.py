@@ -10,7 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from ugcl_jax.data.formats.convert import from_arrays, from_graphs_tuples, from_networkx, from_pyg
+from ugcl_jax.data.formats.arrays.convert import (
+    from_arrays,
+    from_graphs_tuples,
+    from_networkx,
+    from_pyg,
+)
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.errors import InputError, UgclWarning
 

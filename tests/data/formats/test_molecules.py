@@ -9,7 +9,7 @@ import pytest
 from rdkit import Chem, RDConfig
 
 from ugcl_jax.data.features.atoms import AROMATIC_COLUMN
-from ugcl_jax.data.formats.molecules import from_smiles, nci_demo
+from ugcl_jax.data.formats.molecules.reading import from_smiles, nci_demo
 from ugcl_jax.data.load import load
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.errors import InputError, UgclWarning

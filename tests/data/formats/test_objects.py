@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from ugcl_jax import InputError, ReadOptions, UgclWarning, load
 from ugcl_jax.data.chunks import load_chunks
-from ugcl_jax.data.formats import molecules
+from ugcl_jax.data.formats.molecules import reading as molecules
 
 pytestmark = pytest.mark.filterwarnings("ignore::ugcl_jax.errors.UgclWarning")
 

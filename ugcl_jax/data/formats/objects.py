@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from ugcl_jax.data.features import boxes
-from ugcl_jax.data.formats import arrays
-from ugcl_jax.data.formats.convert import from_networkx, from_pyg, unlabelled_pyg
-from ugcl_jax.data.formats.graph_files import LAYOUTS
-from ugcl_jax.data.formats.networks import is_networkx
+from ugcl_jax.data.formats.arrays import building
+from ugcl_jax.data.formats.arrays.convert import from_networkx, from_pyg, unlabelled_pyg
+from ugcl_jax.data.formats.graph_tables.files import LAYOUTS
+from ugcl_jax.data.formats.graph_tables.networks import is_networkx
 from ugcl_jax.data.formats.user_files import (
     Found,
     Reading,
@@ -136,7 +136,7 @@ def _no_edges(has_graphs: bool) -> Columns:
 
 def _networkx(graphs: list[Any], are_items: bool, name: str, reading: Reading) -> Found:
     options, featuriser = reading.options, reading.featuriser
-    if featuriser is not None and featuriser.get("kind") == arrays.KIND:
+    if featuriser is not None and featuriser.get("kind") == building.KIND:
         # The model was taught by a converter, whose columns are not those of tables.
         label = options.label or "label"
         return at_once(from_networkx(graphs, label=label, options=options, featuriser=featuriser))

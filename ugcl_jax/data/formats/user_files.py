@@ -13,11 +13,11 @@ from typing import Any, NamedTuple, TypeAlias
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.features.links import is_of_links
 from ugcl_jax.data.files import Files, is_container
-from ugcl_jax.data.formats.box_columns import is_document_header
-from ugcl_jax.data.formats.cord import cord_shards, read_cord
-from ugcl_jax.data.formats.document_tables import table_documents
-from ugcl_jax.data.formats.funsd import funsd_files, read_funsd
-from ugcl_jax.data.formats.graph_files import (
+from ugcl_jax.data.formats.documents.box_columns import is_document_header
+from ugcl_jax.data.formats.documents.cord import cord_shards, read_cord
+from ugcl_jax.data.formats.documents.funsd import funsd_files, read_funsd
+from ugcl_jax.data.formats.documents.tables import table_documents
+from ugcl_jax.data.formats.graph_tables.files import (
     LAYOUTS,
     folder_tables,
     graph_files,
@@ -27,18 +27,18 @@ from ugcl_jax.data.formats.graph_files import (
     role_by_name,
     workbook_tables,
 )
-from ugcl_jax.data.formats.graph_tables import tables_dataset
-from ugcl_jax.data.formats.link_tables import is_link_header, table_links
-from ugcl_jax.data.formats.molecule_files import (
+from ugcl_jax.data.formats.graph_tables.links import is_link_header, table_links
+from ugcl_jax.data.formats.graph_tables.network_parts import NetworkPart, is_network
+from ugcl_jax.data.formats.graph_tables.networks import network_tables
+from ugcl_jax.data.formats.graph_tables.reading import tables_dataset
+from ugcl_jax.data.formats.graph_tables.xml_graphs import xml_files, xml_graphs
+from ugcl_jax.data.formats.molecules.files import (
     LAYOUT,
     SDF_SUFFIXES,
     SMI_SUFFIXES,
     sdf_table,
     smi_table,
 )
-from ugcl_jax.data.formats.network_parts import NetworkPart, is_network
-from ugcl_jax.data.formats.networks import network_tables
-from ugcl_jax.data.formats.xml_graphs import xml_files, xml_graphs
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.progress import at_once
 from ugcl_jax.data.tables.cells import sheet_rows, workbook_or_lines
@@ -196,7 +196,7 @@ def _read_table(table: Table, reading: Reading, role: str | None) -> Found:
 
 
 def _molecules(table: Table, records: Sequence[str] | None, reading: Reading) -> Iterator[Dataset]:
-    from ugcl_jax.data.formats.molecules import sdf_molecules, table_molecules
+    from ugcl_jax.data.formats.molecules.reading import sdf_molecules, table_molecules
 
     given = reading.options, reading.featuriser, reading.in_chunks
     if records is None:

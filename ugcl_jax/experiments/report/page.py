@@ -12,6 +12,8 @@ from ugcl_jax.experiments.report import charts, tables
 from ugcl_jax.experiments.report.pooling import Comparison
 from ugcl_jax.version import __version__
 
+PER_RUN = "other values in single runs (see per_run in config.toml)"
+
 
 def html_page(comparisons: list[Comparison]) -> str:
     """A section for each protocol."""
@@ -78,7 +80,10 @@ def _settings(comparison: Comparison) -> tuple[str, dict[str, str]]:
         usual[key] = None if key == "per_run" else max(values, key=values.count)
 
     def spelt(settings: dict[str, Any], keys: list[str]) -> str:
-        return ", ".join(f"{key}={wording.setting(settings[key])}" for key in keys)
+        return ", ".join(
+            PER_RUN if key == "per_run" else f"{key}={wording.setting(settings[key])}"
+            for key in keys
+        )
 
     departures = {
         label: spelt(settings, [key for key in settings if settings[key] != usual[key]])

@@ -21,7 +21,7 @@ from scipy import sparse
 
 from ugcl_jax.data.checks import check_length
 from ugcl_jax.data.dataset import Dataset
-from ugcl_jax.data.formats.parts import Part, as_array, as_column, as_numbers, parts_dataset
+from ugcl_jax.data.formats.arrays.parts import Part, as_array, as_column, as_numbers, parts_dataset
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.scenarios import item_rules
 from ugcl_jax.errors import InputError, listing, notify

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ugcl_jax.data.dataset import Dataset
-from ugcl_jax.data.formats.edge_columns import edge_features
+from ugcl_jax.data.formats.graph_tables.edge_columns import edge_features
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.tables.columns import (
     dense_features,

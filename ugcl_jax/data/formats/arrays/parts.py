@@ -18,7 +18,7 @@ from ugcl_jax.data.checks import (
 )
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.features.edges import check_edge_limits, left_out_if_faulty
-from ugcl_jax.data.formats.arrays import GraphArrays, arrays_dataset, as_text
+from ugcl_jax.data.formats.arrays.building import GraphArrays, arrays_dataset, as_text
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.scenarios import item_rules

@@ -14,9 +14,9 @@ from ugcl_jax.data.checks import check_kind
 from ugcl_jax.data.dataset import Dataset, Unreadable
 from ugcl_jax.data.features.atoms import AROMATIC_COLUMN, STEREO_LABELS
 from ugcl_jax.data.features.featureless import with_fallback
-from ugcl_jax.data.formats.molecule_columns import id_column, lone_label
-from ugcl_jax.data.formats.molecule_files import with_titles
-from ugcl_jax.data.formats.smiles import Parsed, joined, parse_mol_blocks, parse_smiles
+from ugcl_jax.data.formats.molecules.columns import id_column, lone_label
+from ugcl_jax.data.formats.molecules.files import with_titles
+from ugcl_jax.data.formats.molecules.smiles import Parsed, joined, parse_mol_blocks, parse_smiles
 from ugcl_jax.data.limits import check_nodes
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.progress import report_progress

@@ -8,8 +8,12 @@ import numpy as np
 from ugcl_jax.data.checks import check_length, check_range
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.files import Files
-from ugcl_jax.data.formats.arrays import GraphArrays, arrays_dataset, edge_vocabulary
-from ugcl_jax.data.formats.number_files import read_edge_attributes, read_numbers, read_optional
+from ugcl_jax.data.formats.arrays.building import GraphArrays, arrays_dataset, edge_vocabulary
+from ugcl_jax.data.formats.arrays.number_files import (
+    read_edge_attributes,
+    read_numbers,
+    read_optional,
+)
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.scenarios import item_rules

@@ -8,8 +8,8 @@ import numpy as np
 from ugcl_jax.data.checks import check_length, check_range, check_within_graphs
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.files import Files
-from ugcl_jax.data.formats.arrays import GraphArrays, arrays_dataset, as_text
-from ugcl_jax.data.formats.number_files import (
+from ugcl_jax.data.formats.arrays.building import GraphArrays, arrays_dataset, as_text
+from ugcl_jax.data.formats.arrays.number_files import (
     read_edge_attributes,
     read_numbers,
     read_optional,

@@ -13,7 +13,7 @@ from scipy import sparse
 from ugcl_jax.data.checks import check_finite, check_length, check_range, check_weights
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.files import Files
-from ugcl_jax.data.formats.arrays import GraphArrays, arrays_dataset
+from ugcl_jax.data.formats.arrays.building import GraphArrays, arrays_dataset
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.collection import Features

@@ -10,7 +10,7 @@ import numpy as np
 
 from ugcl_jax.data.dataset import Dataset, Unreadable
 from ugcl_jax.data.features.boxes import documents_dataset
-from ugcl_jax.data.formats.box_columns import BoxColumns, box_roles
+from ugcl_jax.data.formats.documents.box_columns import BoxColumns, box_roles
 from ugcl_jax.data.limits import check_nodes
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.progress import report_progress

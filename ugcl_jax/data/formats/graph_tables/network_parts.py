@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ugcl_jax.data.dataset import Dataset
-from ugcl_jax.data.formats.graph_tables import tables_dataset
+from ugcl_jax.data.formats.graph_tables.reading import tables_dataset
 from ugcl_jax.data.joining import joined_name
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions

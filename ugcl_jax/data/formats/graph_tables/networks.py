@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from ugcl_jax.data.formats.graph_tables import taught_scenario
+from ugcl_jax.data.formats.graph_tables.reading import taught_scenario
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.tables.frames import Columns, graph_table, record_columns
 from ugcl_jax.data.tables.headers import bare, matches, named

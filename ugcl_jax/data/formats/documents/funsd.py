@@ -8,7 +8,7 @@ from typing import Any
 
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.files import Files
-from ugcl_jax.data.formats.annotated_boxes import (
+from ugcl_jax.data.formats.documents.annotated_boxes import (
     Box,
     Hull,
     add_box,

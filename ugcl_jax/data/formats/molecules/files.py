@@ -23,7 +23,7 @@ _PAGE_RECORDS = 256
 
 
 def _is_smiles_row(cells: list[str]) -> bool:
-    from ugcl_jax.data.formats.smiles import is_smiles_row  # RDKit is slow to import.
+    from ugcl_jax.data.formats.molecules.smiles import is_smiles_row  # RDKit is slow to import.
 
     return is_smiles_row(cells)
 

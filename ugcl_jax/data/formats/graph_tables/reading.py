@@ -9,16 +9,16 @@ import numpy as np
 from ugcl_jax.data.checks import check_kind
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.features.featureless import with_fallback
-from ugcl_jax.data.formats.edge_columns import edge_features, plan_edges
-from ugcl_jax.data.formats.node_columns import label_columns, plan_nodes
-from ugcl_jax.data.formats.table_featurisers import (
+from ugcl_jax.data.formats.graph_tables.edge_columns import edge_features, plan_edges
+from ugcl_jax.data.formats.graph_tables.featurisers import (
     Links,
     check_options,
     refuse_features_as_targets,
     spare_columns,
     unused_columns,
 )
-from ugcl_jax.data.formats.timed_tables import edge_times, node_rows
+from ugcl_jax.data.formats.graph_tables.node_columns import label_columns, plan_nodes
+from ugcl_jax.data.formats.graph_tables.times import edge_times, node_rows
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.scenarios import item_rules

@@ -1,0 +1,1 @@
+"""Graphs whose features are arrays already: TU, OGB, npz and Python objects."""

@@ -1,0 +1,1 @@
+"""Text boxes of documents, from tables and annotation files."""

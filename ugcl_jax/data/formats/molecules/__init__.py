@@ -1,0 +1,1 @@
+"""Molecules, from tables of SMILES and from `.smi` and `.sdf` files."""
