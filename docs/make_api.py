@@ -15,6 +15,7 @@ from ugcl_jax import sklearn
 HEAD = """# API reference
 
 Made from the docstrings by `python docs/make_api.py`.
+What it does not list is internal, and may change.
 [Python](python.md) and [extending](extending.md) show how the parts fit.
 The examples run as doctests, after `import jax`, `import numpy as np` and `from ugcl_jax import *`.
 In shapes, N counts nodes, E edges, G graphs, K items and C outputs.
@@ -29,6 +30,9 @@ TOPICS = {
     "Errors": ("errors",),
 }
 """The packages whose names stand under each heading."""
+
+INTERNAL = "Internal:"
+"""It begins a member's docstring, or a section of a class's, to keep that out of the reference."""
 
 
 def page() -> str:
@@ -54,23 +58,32 @@ def members(owner: Any) -> Iterator[tuple[str, Any]]:
     kinds = classmethod, property, cached_property
     for name in dict.fromkeys(name for base in bases for name in vars(base) if name[0] != "_"):
         found = inspect.getattr_static(owner, name)
-        if inspect.isfunction(found) or isinstance(found, kinds):
+        is_ours = getattr(found, "__module__", "").startswith("ugcl_jax")
+        if isinstance(found, kinds) or (is_ours and inspect.isfunction(inspect.unwrap(found))):
             value = getattr(owner, name)
-            if value.__doc__ and not value.__doc__.startswith("Internal"):
+            if value.__doc__ and not value.__doc__.startswith(INTERNAL):
                 yield name, value
+
+
+def internal_attributes(value: Any) -> set[str]:
+    """Those that a class's docstring lists in its last section, `Internal:`."""
+    section = inspect.cleandoc(value.__doc__).partition(f"\n{INTERNAL}\n")[2]
+    return set(", ".join(re.findall(r"^    (\w[\w, ]*): ", section, re.MULTILINE)).split(", "))
 
 
 def entry(name: str, value: Any) -> Iterator[str]:
     is_table = isinstance(value, type) and issubclass(value, BaseModel | BaseException)
+    hidden = {"self", *internal_attributes(value)}
     if callable(value) and not is_table:
-        listed = inspect.signature(value).parameters.values()
-        spelt = [parameter(each) for each in listed if each.name != "self"]
-        kinds = [each.kind.name for each in listed if each.name != "self"]
+        listed = [p for p in inspect.signature(value).parameters.values() if p.name not in hidden]
+        spelt, kinds = [parameter(p) for p in listed], [p.kind.name for p in listed]
         if "KEYWORD_ONLY" in kinds and "VAR_POSITIONAL" not in kinds:
             spelt.insert(kinds.index("KEYWORD_ONLY"), "*")
-        yield f"`{name}({', '.join(spelt)})`\n"
+        if spelt or not isinstance(value, type):
+            yield f"`{name}({', '.join(spelt)})`\n"
     for paragraph in inspect.cleandoc(value.__doc__).split("\n\n"):
-        yield markdown(paragraph) + "\n"
+        if not paragraph.startswith(INTERNAL):
+            yield markdown(paragraph) + "\n"
 
 
 def parameter(each: inspect.Parameter) -> str:

@@ -7,6 +7,7 @@ import dataclasses
 import inspect
 import json
 import re
+import runpy
 import sys
 import tempfile
 from pathlib import Path
@@ -30,7 +31,10 @@ LESSONS = {
 PAGES = "README.md", "docs/python.md", "docs/extending.md"
 
 
-def parameters(function):
+REFERENCE = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "make_api.py"))
+
+
+def parameters(function, internal=()):
     """Each parameter's name, kind and default."""
 
     def default(value):
@@ -38,7 +42,11 @@ def parameters(function):
         return None if value is inspect.Parameter.empty else repr(value) if is_plain else "object"
 
     listed = inspect.signature(function).parameters.values()
-    return [[each.name, each.kind.name, default(each.default)] for each in listed]
+    return [
+        [each.name, each.kind.name, default(each.default)]
+        for each in listed
+        if each.name not in internal
+    ]
 
 
 def surface():
@@ -49,7 +57,8 @@ def surface():
         if isinstance(value, type) and issubclass(value, BaseException):
             found[name] = None
             continue
-        found[name] = parameters(value)
+        internal = REFERENCE["internal_attributes"](value)
+        found[name] = parameters(value, internal)
         if isinstance(value, type):
             ours = (base for base in value.__mro__ if base.__module__.startswith("ugcl_jax"))
             members = {member for base in ours for member in vars(base)}
@@ -57,7 +66,8 @@ def surface():
                 members |= {field.name for field in dataclasses.fields(value)}
             for member in (each for each in members if not each.startswith(("_", "model_"))):
                 own = getattr(value, member, None)
-                found[f"{name}.{member}"] = parameters(own) if callable(own) else None
+                if member not in internal and not str(own.__doc__).startswith("Internal:"):
+                    found[f"{name}.{member}"] = parameters(own) if callable(own) else None
     for name, command in typer.main.get_command(app).commands.items():
         found |= {f"ugcl {name} {flag}": None for option in command.params for flag in option.opts}
     return dict(sorted(found.items()))

@@ -93,7 +93,9 @@ def test_a_graph_is_encoded_alike_in_chunks(monkeypatch, encoder, graph, status)
 @pytest.mark.parametrize("graph", [GRAPH, BAGS], ids=["dense", "sparse"])
 def test_the_default_learner_answers_alike_in_chunks(monkeypatch, graph):
     labels = np.where(GRAPH.features[:, 0] > 0, "a", "b").astype(object)
-    items = ugcl.Items("nodes", graph, np.arange(COUNT), labels, np.arange(COUNT, dtype="u8") << 16)
+    items = ugcl.Items(
+        "nodes", graph, np.arange(COUNT), labels, node_keys=np.arange(COUNT, dtype="u8") << 16
+    )
     learner = ugcl.make_learner("analytic", "nodes", random_features=8)
 
     def answers():

@@ -1,7 +1,7 @@
 """The one dataset type that every reader returns."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -66,20 +66,22 @@ class Dataset:
         details: (K,) columns to repeat beside a prediction, such as a box and its text.
         unreadable: the rows that were skipped.
         protocol: the published `StreamOptions` of a catalogue name, as defaults for its streams.
-        adapter: a reader's means for `adapted_to`.
         targets: by name, (K,) text that is empty where unknown. They take the place of `labels`.
+        boxes: for documents, (K, 4) x0, y0, x1, y1, with y growing downwards.
+        pages: for documents, (K,) text that is empty where the input names no page.
+        index: (K,) each item's graph or node in `graphs`; None where it is the item's own number.
+        times: for links, (K,) float64; NaN for a pair that is asked about without one.
+
+    Internal:
+        adapter: a reader's means for `adapted_to`.
         label_column: the header of `labels`, if they come from a table.
         headers: all those of that table.
         file_labels: if this is one of several chunks of a file, those of the whole file.
-        boxes: for documents, (K, 4) x0, y0, x1, y1, with y growing downwards.
-        pages: for documents, (K,) text that is empty where the input names no page.
         documents: for documents, the names of all, also of those without a box.
         rows_read: where a table ends, if its last rows may be neither items nor faults.
-        index: (K,) each item's graph or node in `graphs`; None where it is the item's own number.
         structures: for molecules, by each of `keys`, a hash that no version of RDKit changes.
         unused: the columns of graph tables that give no feature.
         decimal_marks: those that other cells of the table show, if a label could be misread.
-        times: for links, (K,) float64; NaN for a pair that is asked about without one.
     """
 
     scenario: Scenario
@@ -98,6 +100,7 @@ class Dataset:
     details: Mapping[str, np.ndarray] = field(default_factory=dict)
     unreadable: tuple[Unreadable, ...] = ()
     protocol: Mapping[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
     adapter: Callable[["Dataset", Mapping[str, Any]], "Dataset"] | None = field(
         default=None, repr=False
     )
@@ -120,7 +123,7 @@ class Dataset:
 
     @property
     def last_row(self) -> int:
-        """The highest of `rows`, of the unreadable rows, and `rows_read`."""
+        """Internal: the highest of `rows`, of the unreadable rows, and `rows_read`."""
         faulty = (fault.row for fault in self.unreadable)
         return max(int(self.rows.max(initial=0)), self.rows_read, *faulty)
 
@@ -146,19 +149,21 @@ class Dataset:
         )
 
     def adapted_to(self, featuriser: Mapping[str, Any]) -> "Dataset":
-        """The dataset under `featuriser`, if only a table's identifiers and edge columns differ."""
+        """Internal: itself under `featuriser`, if only identifiers and edge columns differ."""
         return self if self.adapter is None else self.adapter(self, featuriser)
 
     def items(self) -> Items:
         """Every item, labelled or not."""
-        return Items(self.scenario, self.graphs, self._index, self.labels, self._node_keys)
+        return Items(
+            self.scenario, self.graphs, self._index, self.labels, node_keys=self._node_keys
+        )
 
     def in_input_order(self) -> "Dataset":
-        """The same items over the same graphs, sorted by their `rows`."""
+        """Internal: the same items over the same graphs, sorted by their `rows`."""
         return self._sorted_by(self.rows)
 
     def in_graph_order(self) -> "Dataset":
-        """The same items, so that item k is graph or node k, as a reader gives them."""
+        """Internal: the same items, so that item k is graph or node k, as a reader gives them."""
         return self._sorted_by(self._index)
 
     def _sorted_by(self, places: np.ndarray) -> "Dataset":

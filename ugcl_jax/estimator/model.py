@@ -1,7 +1,7 @@
 """A model that can be taught again and again, saved, and asked about raw data."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from dataclasses import replace as changed
 from functools import cached_property
 from pathlib import Path
@@ -58,6 +58,8 @@ class Model:
         state: what the learner knows.
         taught: sorted (K, 2) hashes of each item taught, and of its label.
         lessons: what each lesson changed, in JSON values.
+
+    Internal:
         architecture: the learner's parts with all their constants, in JSON values; None for
             those that the method has today.
         hashes_edges: whether edge kinds and features tell one taught graph from another.
@@ -74,6 +76,7 @@ class Model:
     state: State
     taught: np.ndarray
     lessons: tuple[dict[str, Any], ...] = ()
+    _: KW_ONLY
     architecture: dict[str, Any] | None = None
     hashes_edges: bool = False
     traces: dict[str, np.ndarray] = field(default_factory=dict)
@@ -423,8 +426,8 @@ class Model:
             state,
             nothing,
             (),
-            self.architecture,
-            self.hashes_edges,
+            architecture=self.architecture,
+            hashes_edges=self.hashes_edges,
             hashes_structures=self.hashes_structures,
         )
 

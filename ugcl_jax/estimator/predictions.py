@@ -31,6 +31,8 @@ class Predictions:
         novelty: (K,) the share of taught items that look more ordinary, if it was asked for.
         nearest: with it, (K,) the id of the nearest kept item.
         targets: for a model of named targets, the answers for each. Its own `labels` are empty.
+
+    Internal:
         habits: by label, how its boxes made fields in the documents that were taught.
     """
 
@@ -81,7 +83,7 @@ class Predictions:
         return frame.astype(dict.fromkeys(number_columns(self), float))
 
     def fields(self) -> list[dict[str, Any]]:
-        """For documents, a row for each field, in reading order; see `FIELD_COLUMNS`."""
+        """For documents, a row for each field, in reading order, as `--fields` writes them."""
         if self.dataset.boxes is None or self.confidence is None:
             raise InputError(
                 f"{self.dataset.name}: fields need documents with classes as their plain label; "

@@ -1,7 +1,7 @@
 """Graphs and their labelled items on the host, in NumPy and SciPy."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
@@ -248,15 +248,18 @@ class Items:
         graphs: all that a learner may see of the data.
         index: (K,) each item's graph or node number in `graphs`.
         labels: (K,) strings, empty where unknown.
+        ids: (K,) the user's ids, for a learner that is to name its kept items.
+
+    Internal:
         node_keys: in `nodes`, (N,) a hash of each node's id, by which it is known in any file.
             Without them, its number stands for it.
-        ids: (K,) the user's ids, for a learner that is to name its kept items.
     """
 
     scenario: Scenario | Literal["vectors"]
     graphs: GraphSet
     index: np.ndarray
     labels: np.ndarray
+    _: KW_ONLY
     node_keys: np.ndarray | None = None
     ids: np.ndarray | None = None
 
@@ -278,7 +281,7 @@ class Items:
         return replace(self, index=self.index[chosen], labels=self.labels[chosen], ids=ids)
 
     def item_ids(self) -> np.ndarray:
-        """(K,) `ids`, or empty text."""
+        """Internal: (K,) `ids`, or empty text."""
         return np.full(len(self), "", object) if self.ids is None else self.ids
 
     def unlabelled(self) -> "Items":
@@ -286,7 +289,7 @@ class Items:
         return replace(self, labels=np.full(len(self), "", object))
 
     def without_edge_data(self) -> "Items":
-        """The same items in graphs whose edges have only weights."""
+        """Internal: the same items in graphs whose edges have only weights."""
         return replace(self, graphs=self.graphs.without_edge_data())
 
     def edgeless(self, features: np.ndarray, labels: np.ndarray) -> "Items":

@@ -55,7 +55,7 @@ class Batch(NamedTuple):
         items: (K,) the graph or the node that each item is.
         labels: (K,) class numbers; -1 in spare slots. For numbers and named targets, (K, C) a goal
             from 0 to 1 for each output; NaN where there is none.
-        plan: see `Plan`.
+        plan: optional, for speed. Pass it on to the functions that take one.
     """
 
     graph: GraphsTuple

@@ -28,7 +28,7 @@ class Timeline(NamedTuple):
     events than a row holds takes several rows, its changes first, so that no busy step sets the
     size of all. Build one with `Timeline.of`.
 
-    Attributes:
+    Internal:
         senders, receivers, weights: (R, C) contacts; a spare slot weighs 0.
         nodes: (R, K) the nodes whose features change; N in a spare slot.
         features: (R, K, F) what they become.

@@ -48,7 +48,7 @@ class Learner(NamedTuple):
 
     Attributes:
         init: `init(seed)` gives a state that knows nothing.
-        learn: `learn(state, task)` gives a new state and an `Info`. Deterministic; runs on the
+        learn: `learn(state, task)` gives a new state and a dict to log. Deterministic; runs on the
             host and leaves its input as it was.
         predict: `predict(state.model, graph)` gives logits for every graph or node of a
             GraphsTuple with unscaled features. Column c is `state.classes[c]`; any further

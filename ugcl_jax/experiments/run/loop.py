@@ -18,7 +18,7 @@ class Run:
 
     Attributes:
         state: the learner's, after the latest task.
-        matrix: a row for each task learnt; see `metrics.Matrix`.
+        matrix: row t has each task's score after task t; None for later tasks.
         log: what the learner reported of each task.
         seconds: spent on learning and scoring.
         task_il_matrix: like `matrix`, but each item chooses among its own task's classes only.

@@ -66,7 +66,7 @@ class Stage(NamedTuple):
     task: Items
 
     def encoded(self, items: Items) -> np.ndarray:
-        """The labels of `items` as a batch holds them."""
+        """Internal: the labels of `items` as a batch holds them."""
         return objective_of(self.setup.settings).encode(self.state, items.labels)
 
 

@@ -33,7 +33,7 @@ class Classifier(ABC):
 
     @property
     def standardises(self) -> bool:
-        """Whether its continuous input columns are standardised."""
+        """Internal: whether its continuous input columns are standardised."""
         return True
 
     @property
@@ -60,11 +60,11 @@ class Classifier(ABC):
         """(E, heads) how much each edge's receiver heeds its sender. Jittable."""
 
     def training(self, key: jax.Array) -> Self:
-        """Itself as it is within a training step, where `key` drives any dropout."""
+        """Internal: itself as it is within a training step, where `key` drives any dropout."""
         return self
 
     def trains(self, params: Params) -> Params:
-        """True for each parameter that training may change."""
+        """Internal: true for each parameter that training may change."""
         return jax.tree.map_with_path(lambda path, _: path[1].key not in self._fixed, params)
 
     def decays(self, params: Params) -> Params:

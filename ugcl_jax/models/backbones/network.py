@@ -132,7 +132,7 @@ class Network(Classifier):
         return self._run(params, "convolve", number, *arguments)
 
     def attention(self, params: Params, graph: GraphsTuple, plan: Plan | None = None) -> jax.Array:
-        """(E, heads) the middle layer's `edge_attention`. Jittable."""
+        """(E, heads) the middle layer's attention on each edge, which `twp` protects. Jittable."""
         return self._run(params, "attention", graph, plan)
 
     def _run(self, params: Params, name: str, *arguments: Any) -> Any:

@@ -79,7 +79,7 @@ class Reservoir:
             params: from `init`.
             graph: with (N, F) node features.
             radius: the adjacency's spectral radius: one for all graphs, or (G,) each graph's own.
-            plan: optional, for speed. If it names hubs, each step ends with a `hub_update`.
+            plan: optional, for speed. The hubs that it names are updated twice a step.
         """
         links = adjacency(graph, plan)
         radii = jnp.broadcast_to(jnp.where(radius > 0, radius, 1), len(graph.n_node))

@@ -43,12 +43,12 @@ class Moments:
 
     @property
     def centre(self) -> Any:
-        """(D,) the mean of all the vectors."""
+        """Internal: (D,) the mean of all the vectors."""
         return self.origin + self._shift
 
     @property
     def centred_means(self) -> Any:
-        """(C, D) `means` less `centre`, without the rounding of either."""
+        """Internal: (C, D) `means` less `centre`, without the rounding of either."""
         return self.offsets - self._shift[..., None, :]
 
     @property
@@ -57,11 +57,11 @@ class Moments:
         return (self.counts[..., None] * self.offsets).sum(axis=-2) / total
 
     def update(self, x: Any, labels: Any) -> "Moments":
-        """These moments with more vectors of their classes."""
+        """Internal: these moments with more vectors of their classes."""
         return merge_moments(self, moments_of(x, labels, self.classes or len(self.counts)))
 
     def scaled(self, factors: Any) -> "Moments":
-        """The moments of the vectors times (D,) `factors`."""
+        """Internal: the moments of the vectors times (D,) `factors`."""
         scatter = self.scatter * (factors[:, None] * factors)
         offsets, origin = self.offsets * factors, self.origin * factors
         return replace(self, offsets=offsets, scatter=scatter, origin=origin)
