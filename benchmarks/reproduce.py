@@ -35,7 +35,7 @@ RIVALS = "der++", "er-ace"
 class Table(NamedTuple):
     """A table's configs. With `varied`, its rows are one method's values of one key.
 
-    Its `rivals` are later methods, in rows below the published ones.
+    Its `rivals` are further methods, in rows below the published ones.
     """
 
     title: str
@@ -48,7 +48,7 @@ class Table(NamedTuple):
 TABLES = {
     "2": Table("Receipts", ("cord", "sroie", "wildreceipt"), rivals=RIVALS),
     "3": Table("Graphs", ("enzymes-labels", "enzymes", "aromaticity"), rivals=RIVALS),
-    "4": Table("Nodes", LARGE, rivals=(*RIVALS, "cat")),
+    "4": Table("Nodes", LARGE, rivals=("er-gnn-mean", "er-gnn-influence", *RIVALS, "cat")),
     "5": Table("K_n", (*LARGE, "aromaticity"), varied=("er-gs-ls", "local_nodes")),
     "7": Table("Backbones", ("coauthor-cs", "arxiv"), backbones=("gcn", "gat", "gin")),
     "8": Table("Stored nodes a class", LARGE, varied=("er-gnn", "memory_per_class")),

@@ -56,6 +56,15 @@ def test_files_of_one_command_may_come_in_any_order_and_must_share_a_unit(ugcl):
     assert "split by time" in ugcl("learn", "o", "mixed.csv").err
 
 
+@pytest.mark.parametrize("tests_last", [True, False])
+def test_a_split_must_follow_time_within_each_task(ugcl, tests_last):
+    events = EVENTS.assign(time=range(1200), task=np.arange(1200) // 600)
+    is_test = (events["time"] % 600 >= 300) == tests_last
+    events.assign(split=np.where(is_test, "test", "train")).to_csv("tasks.csv", index=False)
+    done = ugcl("inspect", "tasks.csv")
+    assert (done.status == 0, "split by time" not in done.err) == (tests_last, tests_last)
+
+
 def test_older_events_are_refused_and_change_nothing(ugcl):
     ugcl("learn", "m", "b.csv", *SMALL)
     before = Path("m/model.json").read_bytes()

@@ -109,11 +109,21 @@ def test_the_test_score_comes_from_the_better_first_point(ugcl, search, dial, mo
         ("beta = [0.2, 0.8, 0.5]\ngamma = [1, 2, 3]", ["highest beta"]),  # gamma changes nothing.
         ("beta = [0.5, 1, 2]", []),  # The middle is as good as the end.
         ("beta = [0.2, 0.8]", []),
+        ("beta = [0.2, 0.8, 0.5]\n[search]\ntrials = 1", []),  # Nothing was compared.
     ],
 )
 def test_a_winner_at_the_end_of_its_list_is_pointed_out(search, trials_only, space, noted):
     _, _, notes = search(f"[search.space]\n{space}")
     assert re.findall(r"dial did best with its (.*);", notes) == noted
+
+
+@pytest.mark.parametrize(("depths", "is_noted"), [([1, 2, 3], False), ([2, 3, 4], True)])
+def test_an_end_that_cannot_be_moved_is_not(search, trials_only, monkeypatch, depths, is_noted):
+    aps = iter([90.0, 50.0, 10.0])
+    monkeypatch.setattr(
+        "ugcl_jax.experiments.search.trials.run_stream", lambda *_: SimpleNamespace(ap=next(aps))
+    )
+    assert ("lowest depth" in search(f"[search.space]\ndepth = {depths}").err) == is_noted
 
 
 def test_trials_and_each_methods_folds_embed_a_graph_once(ugcl, tmp_path, monkeypatch):

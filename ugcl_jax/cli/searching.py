@@ -14,10 +14,10 @@ from ugcl_jax.experiments.report.tables import score_figure
 from ugcl_jax.experiments.results import CHECKPOINT
 from ugcl_jax.experiments.run.folder import TRIALS, as_begun, new_folder
 from ugcl_jax.experiments.search.config import read_search
+from ugcl_jax.experiments.search.ends import ends_reached
 from ugcl_jax.experiments.search.folder import BEST_CONFIG, BEST_RUN, TABLE, SearchFolder, Trial
 from ugcl_jax.experiments.search.trials import (
     Search,
-    ends_reached,
     failures,
     final_experiment,
     prepare_search,
@@ -49,7 +49,8 @@ def search(
     with resumable(out), storage.locked(out):
         trials = run_trials(prepared, folder, restart, partial(_note_trial, prepared))
         _say_trials(trials, prepared.first.metric)
-        _note_ends(prepared, trials)
+        for label, key, end in ends_reached(prepared, trials):
+            note(f"{label} did best with its {end} {key}; a value beyond it may do better")
         final = final_experiment(prepared, trials)
         if final.learners:
             folder.write_best(final.config)
@@ -85,13 +86,6 @@ def _note_trial(prepared: Search, trial: Trial) -> None:
     outcome = f"AP {ap}" if trial.error is None else f"failed: {trial.error}"
     place = f"trial {trial.number} of {config.trials(trial.method)}"
     note(f"{trial.method}: {place} ({assigned(trial.settings)}) {outcome}")
-
-
-def _note_ends(prepared: Search, trials: list[Trial]) -> None:
-    for label, space in prepared.config.spaces.items():
-        own = [trial for trial in trials if trial.method == label]
-        for key, end in ends_reached(space, own, prepared.first.metric).items():
-            note(f"{label} did best with its {end} {key}; a value beyond it may do better")
 
 
 def _say_trials(trials: list[Trial], metric: str) -> None:

@@ -49,7 +49,7 @@ class Dataset:
 
     Attributes:
         scenario: `graphs`, `nodes`, `nodes-in-graphs` or `links`.
-        graphs: structure and unscaled features.
+        graphs: structure and unscaled features, in the form of `Items.graphs`.
         labels: (K,) text as the user spelt it, empty where unlabelled.
         ids: (K,) text: the user's id, or else the item's row number.
         rows: (K,) each item's data row in its input, from 1. Sorting by it gives input order.

@@ -104,7 +104,7 @@ class Answerer:
         if (additive := additive_of(self.build())) is None:
             raise InputError(
                 f"{self.method} cannot embed: that takes an encoder that no lesson changes, and "
-                "statistics that add up, as analytic, gesn-slda and gesn-ridge have"
+                "statistics that add up, as analytic and the -slda and -ridge methods have"
             )
         if not len(dataset):
             return np.zeros((0, 0), np.float32)

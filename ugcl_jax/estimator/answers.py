@@ -1,5 +1,6 @@
 """From a learner's scores to one target's answers, under the priors that are asked for."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -100,8 +101,8 @@ def _check_interval(numeric: list[Reader], share: float) -> None:
     lacking = [reader.name for reader in numeric if half_width(reader.check, share) is None]
     problem = (
         f"an interval of {share:g} needs the leave-one-out errors of at least "
-        f"{max(round(share / (1 - share)), LEAST_PROBES):,} items, which analytic and gesn-ridge "
-        "measure in each lesson"
+        f"{max(math.ceil(share / (1 - share) - 1e-6), LEAST_PROBES):,} items, which analytic "
+        "and the -ridge methods measure in each lesson"
     )
     if len(lacking) == len(numeric):
         raise InputError(f"{problem}; this model has fewer")

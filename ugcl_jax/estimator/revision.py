@@ -52,7 +52,7 @@ class Revision:
         if (additive := additive_of(self.build())) is None:
             raise InputError(
                 f"{self.method} cannot {wish}: that takes statistics that add up, as those of "
-                "analytic, gesn-slda and gesn-ridge do, and what it has learnt is no such sum"
+                "analytic and the -slda and -ridge methods do; what it has learnt is no such sum"
             )
         return additive
 

@@ -245,7 +245,9 @@ class Items:
         scenario: in `graphs` an item is a graph, and in `links` a small one that stands for a link;
             otherwise it is a node. Behind an encoder, a readout's items are `vectors`: rows of
             `graphs.features`, with no edges.
-        graphs: all that a learner may see of the data.
+        graphs: all that a learner may see of the data: G graphs laid end to end, with `features`
+            (N, F), dense or CSR; `width`, which is F; `sizes` (G,); and the (N, N) CSR `adjacency`,
+            whose entry [v, u] weighs the edge u -> v. Copy that before anything sorts it in place.
         index: (K,) each item's graph or node number in `graphs`.
         labels: (K,) strings, empty where unknown.
         ids: (K,) the user's ids, for a learner that is to name its kept items.
@@ -268,6 +270,7 @@ class Items:
 
     @property
     def are_graphs(self) -> bool:
+        """Whether each item is a whole graph, and not a node."""
         return self.scenario in ("graphs", "links")
 
     @property

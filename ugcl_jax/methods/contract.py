@@ -71,6 +71,7 @@ class Learner(NamedTuple):
 
     @property
     def uses_task_identity(self) -> bool:
+        """Whether it must be told an item's task."""
         return self.for_task is not None
 
 

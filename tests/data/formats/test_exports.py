@@ -56,6 +56,11 @@ def test_cxsmiles(read, quietly, name, text):
     assert dataset.keys.tolist() == from_smiles(["C[C@H](N)CC", "CCN"]).keys.tolist()
 
 
+def test_a_folder_with_one_cxsmiles_file_is_read_as_that_file(tmp_path):
+    (tmp_path / "library.cxsmiles").write_text("CCO one\nCCN two\n")
+    assert load(tmp_path).ids.tolist() == ["one", "two"]
+
+
 def test_the_bars_of_a_cxsmiles_delimit_nothing(read):
     assert read("C[C@H](N)CC |&1:1|\tamine\nCCO |$;;$|\tol\n").labels.tolist() == ["amine", "ol"]
 

@@ -45,8 +45,7 @@ from ugcl_jax.data.tables.cells import sheet_rows, workbook_or_lines
 from ugcl_jax.data.tables.choosing import refuse_column_options
 from ugcl_jax.data.tables.finding import (
     TableLayout,
-    data_files,
-    parquet_files,
+    likeliest_files,
     sheet_table,
     single_file,
     text_table,
@@ -96,7 +95,7 @@ def read_user_files(path: Path, reading: Reading) -> Found:
         if cord_shards(files):
             refuse_column_options(files.name, options)
             return at_once(read_cord(files, reading.featuriser))
-        tables = data_files(files) or parquet_files(files)
+        tables = likeliest_files(files)
         if not tables and xml_files(files):
             return read_networks(files.name, xml_graphs(files), reading)
         if not tables and funsd_files(files):

@@ -62,6 +62,7 @@ class Stream:
 
     @property
     def metric(self) -> str:
+        """The name of its score."""
         return self.options.metric or self._rules.metric
 
     @property

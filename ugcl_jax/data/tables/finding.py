@@ -51,11 +51,17 @@ def parquet_files(files: Files) -> list[str]:
     return files.matching(r"[^/]*\.parquet")
 
 
+def likeliest_files(files: Files) -> list[str]:
+    """The data files, or else the Parquet files, or else molecules under their rarer suffixes."""
+    rarer = r"[^/]*\.(smiles|cxsmiles|sd|mol)"
+    return data_files(files) or parquet_files(files) or files.matching(rarer)
+
+
 def single_file(files: Files) -> tuple[str, Iterator[bytes]]:
     """The name and the bytes of a file, or of the only data file in a folder or an archive."""
     if not is_container(files.path):
         return files.names[0], files.chunks(files.names[0])
-    members = data_files(files) or parquet_files(files)
+    members = likeliest_files(files)
     if len(members) != 1:
         raise InputError(f"{files.name} holds {len(members)} tables; give the path of one file")
     return f"{files.name}/{members[0]}", files.chunks(members[0])

@@ -17,7 +17,7 @@ from ugcl_jax.experiments.run.folder import identity_of
 from ugcl_jax.experiments.run.loop import run_stream
 from ugcl_jax.experiments.run.runner import Experiment, experiment_of, prepare
 from ugcl_jax.experiments.search import samplers
-from ugcl_jax.experiments.search.config import Range, SearchConfig, Space
+from ugcl_jax.experiments.search.config import SearchConfig
 from ugcl_jax.experiments.search.folder import SearchFolder, Trial
 from ugcl_jax.experiments.search.samplers import Point
 from ugcl_jax.experiments.wording import assigned, counted
@@ -103,27 +103,6 @@ def winners(trials: list[Trial], metric: str) -> dict[str, Trial]:
         if trial.error is None:
             best.setdefault(trial.method, trial)
     return best
-
-
-def ends_reached(space: Space, trials: list[Trial], metric: str) -> dict[str, str]:
-    """The keys whose "lowest" or "highest" listed number beat every other in one method's trials.
-
-    A list of two has only ends, and 0 is no end that could be moved.
-    """
-    scored, ends = [trial for trial in trials if trial.error is None], {}
-    for best in winners(scored, metric).values():
-        level = [trial for trial in scored if trial.valid_ap == best.valid_ap]
-        for key, values in space.items():
-            won = best.settings[key]
-            if won and _is_scale(values) and all(trial.settings[key] == won for trial in level):
-                names = {min(values): "lowest", max(values): "highest"}
-                ends |= {key: names[won]} if won in names else {}
-    return ends
-
-
-def _is_scale(values: list[Any] | Range) -> bool:
-    are_numbers = all(type(value) in (int, float) for value in values)
-    return isinstance(values, list) and len(values) > 2 and are_numbers
 
 
 def failures(trials: list[Trial]) -> dict[str, str]:

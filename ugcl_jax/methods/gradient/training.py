@@ -54,7 +54,8 @@ class Transform(NamedTuple):
     """A change to the gradient of each step of one task, after clipping and before the optimiser.
 
     Attributes:
-        rule: is traced once for each function, so arrays and weights belong in `held`.
+        rule: `rule(gradient, step, held)` gives the new flat gradient, and a value for each of
+            `names`. It is traced once for each function, so arrays and weights belong in `held`.
         held: a pytree that the rule is given.
         names: of the values that the rule logs.
         source: given the epoch of each step, builds a last branch for the rule to read.

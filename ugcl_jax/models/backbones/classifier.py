@@ -68,7 +68,10 @@ class Classifier(ABC):
         return jax.tree.map_with_path(lambda path, _: path[1].key not in self._fixed, params)
 
     def decays(self, params: Params) -> Params:
-        """True for each parameter that weight decay applies to: the matrices that train."""
+        """True for each parameter that weight decay applies to: the matrices that train.
+
+        Parameters are `{"body", "head"}`, where `params["head"]["known"]` records the classes.
+        """
         return jax.tree.map(lambda on, value: on and value.ndim > 1, self.trains(params), params)
 
     @property

@@ -128,7 +128,7 @@ class Network(Classifier):
         return self._outputs(params, graph, nodes, items, plan)
 
     def convolve(self, params: Params, number: int, *arguments: Any) -> jax.Array:
-        """One graph layer with its residual, on the arguments that `layers` describes."""
+        """One graph layer with its residual: a step of `apply`, for scoring a large graph."""
         return self._run(params, "convolve", number, *arguments)
 
     def attention(self, params: Params, graph: GraphsTuple, plan: Plan | None = None) -> jax.Array:

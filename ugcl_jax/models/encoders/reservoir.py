@@ -80,6 +80,10 @@ class Reservoir:
             graph: with (N, F) node features.
             radius: the adjacency's spectral radius: one for all graphs, or (G,) each graph's own.
             plan: optional, for speed. The hubs that it names are updated twice a step.
+
+        Returns:
+            (N, H) `states`, and (G,) each graph's `steps` and `status`: 0 for converged, 1 for out
+            of steps and 2 for not finite.
         """
         links = adjacency(graph, plan)
         radii = jnp.broadcast_to(jnp.where(radius > 0, radius, 1), len(graph.n_node))

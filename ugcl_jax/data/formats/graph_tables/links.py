@@ -79,8 +79,8 @@ def table_links(
             "that is yet to come has no such value; to classify links, name a column with --label "
             "in a new model; --ignore COLUMN drops a column quietly"
         )
-    if predicts_links(featuriser) and fields["split"] is not None and fields["task"] is None:
-        _check_split(table, fields["split"], when)
+    if predicts_links(featuriser) and fields["split"] is not None:
+        _check_split(table, fields["split"], fields["task"], when)
     check_limit("bytes", 4 * len(rest) * plan_width(featuriser["columns"]), rest.name, options)
     note = "the earlier events of each link's ends", describe_plan(featuriser["columns"])
     return Dataset(
@@ -106,9 +106,15 @@ def _places(table: Table, is_question: bool) -> dict[str, int]:
     return places
 
 
-def _check_split(table: Table, split: np.ndarray, when: np.ndarray) -> None:
+def _check_split(
+    table: Table, split: np.ndarray, task: np.ndarray | None, when: np.ndarray
+) -> None:
+    """Within each task, the held-out events must be the latest."""
     is_hidden = held_out(split, len(split))
-    if len(early := np.flatnonzero(is_hidden & (when < when[~is_hidden].max(initial=-np.inf)))):
+    tasks = np.zeros(len(split), int) if task is None else np.unique(task, return_inverse=True)[1]
+    last_trained = np.full(tasks.max() + 1, -np.inf)
+    np.maximum.at(last_trained, tasks[~is_hidden], when[~is_hidden])
+    if len(early := np.flatnonzero(is_hidden & (when < last_trained[tasks]))):
         problem = f"this {split[early[0]]} event comes before one that trains, and would be seen"
         raise table.error(early[0], f"{problem}; split by time, or --ignore the split")
 
