@@ -49,8 +49,8 @@ def walk(ugcl, tmp_path, monkeypatch):
     """`walk(heading)` runs that section's commands, and gives the scores of its `evaluate`."""
     monkeypatch.chdir(tmp_path)
     opening, *sections = (ROOT / "docs/walkthroughs.md").read_text().split("\n## ")
-    ((_, script),) = commands_of(opening)
-    runpy.run_path(str(ROOT / script), run_name="__main__")
+    (*_, folder), (_, script) = commands_of(opening)
+    runpy.run_path(str((ROOT / folder / script).resolve()), run_name="__main__")
 
     def walk(heading):
         (section,) = (each for each in sections if each.startswith(heading))
@@ -66,19 +66,24 @@ def walk(ugcl, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_walk_through_of_assays(walk):
+def test_the_walk_through_of_assays(walk, ugcl):
     targets = walk("Assays")["targets"]
     assert min(targets["greasy"]["auc"], targets["druglike"]["auc"]) > 85
     assert targets["complexity"]["r2"] > 0.8
-    assert {"p(druglike)", "low(complexity)", "novelty"} < set(pd.read_csv("ranked.csv"))
+    assert {"p(druglike)", "low(complexity)", "novelty"} < set(pd.read_csv("answers.csv"))
+    assert "Not scored" not in ugcl("evaluate", "assays", "sample/held-out.csv").out
+    assert "read: 'complexity'" in ugcl("evaluate", "assays", "sample/assays.csv").out
+    assert "several with --target" in ugcl("learn", "plain", "sample/assays.csv").err
 
 
 @pytest.mark.slow
-def test_the_walk_through_of_documents(walk):
+def test_the_walk_through_of_documents(walk, ugcl):
     assert walk("Documents")["micro_f1"] > 95
     found = json.loads(Path("fields.json").read_text())
     labels = [[field["label"] for field in each["fields"]] for each in found]
     assert labels == [["date", "total"]] * 3
+    assert "No box is" not in ugcl("evaluate", "receipts", "sample/checked.csv").out
+    assert "No box is labelled 'date'" in ugcl("evaluate", "receipts", "sample/totals.csv").out
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ugcl_jax.cli import backend
-from ugcl_jax.cli.describing import say_facts, say_scores
+from ugcl_jax.cli.describing import say_facts, say_scores, say_unscored
 from ugcl_jax.cli.formats import Csv, Rows, format_of
 from ugcl_jax.cli.options import Changes, read_options
 from ugcl_jax.cli.outputs import Output, check_outputs
@@ -73,11 +73,13 @@ def predict(
 def evaluate(folder: Path, data: list[str], changes: Changes, as_json: bool, priors: Any) -> None:
     options = read_options(changes)
     backend.start()
+    model = Model.load(folder)
     with reading_progress():
-        scores = Model.load(folder).evaluate(never_smiles(data), options=options, priors=priors)
+        scores = model.evaluate(never_smiles(data), options=options, priors=priors)
     if as_json:
         return say_json(scores)
-    return say_scores(scores)
+    say_scores(scores)
+    return say_unscored(model.describe(), scores)
 
 
 def inspect(target: str, changes: Changes, as_json: bool) -> None:

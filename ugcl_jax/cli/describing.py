@@ -6,6 +6,7 @@ from typing import Any
 from ugcl_jax.cli.terminal import say, say_pairs, say_table
 from ugcl_jax.data.features.links import predicts_links
 from ugcl_jax.data.tables.times import spelt
+from ugcl_jax.errors import listing
 from ugcl_jax.estimator.model import Model
 from ugcl_jax.experiments.wording import counted, figure
 
@@ -174,6 +175,18 @@ def say_facts(facts: dict[str, Any]) -> None:
     elif facts["targets"]:
         say()
         say_table(("target", "items"), ([name, f"{n:,}"] for name, n in facts["targets"].items()))
+
+
+def say_unscored(facts: dict[str, Any], scores: dict[str, Any]) -> None:
+    """Name what the model knows and the data does not label, as either can mislead."""
+    if missing := [name for name in facts["targets"] if name not in scores["targets"]]:
+        say(f"Not scored, as no column of that name was read: {listing(missing)}")
+    rows = scores.get("per_class", {}) if facts["scenario"] == "nodes-in-graphs" else {}
+    if unlabelled := [n for n, row in rows.items() if row["precision"] == 0 == row["support"]]:
+        say(
+            f"No box is labelled {listing(unlabelled)}, so each one found counts as an error. "
+            "For a fair score, label every field that the model knows."
+        )
 
 
 def _say_targets(targets: dict[str, dict[str, Any]]) -> None:

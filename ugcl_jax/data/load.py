@@ -133,8 +133,9 @@ def _read(source: Source, reading: Reading) -> Found:
         return at_once(_read_entry(source, reading.options, reading.featuriser))
     path = os.path.expanduser(source)  # noqa: PTH111 - os.path does not raise on odd names
     if not os.path.exists(path):  # noqa: PTH110
-        close = get_close_matches(path.lower(), CATALOGUE, n=1)
-        hint = f"did you mean {close[0]}?" if close else f"the names are {', '.join(CATALOGUE)}"
+        names = [BUNDLED, *CATALOGUE]
+        close = get_close_matches(path.lower(), names, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"the names are {', '.join(names)}"
         raise InputError(f"{str(source)!r} is no file, folder or catalogue name; {hint}")
     return _read_path(Path(path), reading)
 

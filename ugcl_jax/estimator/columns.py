@@ -56,8 +56,9 @@ def check_kind(dataset: Dataset, earlier: Earlier, has_targets: bool) -> None:
         )
     if dataset.targets and not has_targets:
         raise InputError(
-            "the model has one plain label, and cannot take named targets; give --label, or start "
-            "a new model with a --target for each column"
+            "the model has one plain label, and cannot take named targets; for an output each, "
+            "start a new model with a --target for each column. --label only teaches more of the "
+            "same property, under another header"
         )
 
 

@@ -191,6 +191,7 @@ class Lesson:
         enough = ("learnt", "skipped", "changed", *["events"] * bool(self.revision.state.model))
         if not any(account.counts[key] for key in enough):
             flag = "--target" if self.intake.settings.multi_target else "--label"
+            flag += ", or several with --target" * (flag == "--label" and not self._before.outputs)
             raise InputError(
                 f"{account.name} has no labelled item to train on; check its labels and any split "
                 f"column, or name the label column with {flag}"
