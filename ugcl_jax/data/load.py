@@ -133,7 +133,7 @@ def _read(source: Source, reading: Reading) -> Found:
         return at_once(_read_entry(source, reading.options, reading.featuriser))
     path = os.path.expanduser(source)  # noqa: PTH111 - os.path does not raise on odd names
     if not os.path.exists(path):  # noqa: PTH110
-        names = [BUNDLED, *CATALOGUE]
+        names = [*CATALOGUE, BUNDLED]
         close = get_close_matches(path.lower(), names, n=1)
         hint = f"did you mean {close[0]}?" if close else f"the names are {', '.join(names)}"
         raise InputError(f"{str(source)!r} is no file, folder or catalogue name; {hint}")
