@@ -66,7 +66,8 @@ def surface():
                 members |= {field.name for field in dataclasses.fields(value)}
             for member in (each for each in members if not each.startswith(("_", "model_"))):
                 own = getattr(value, member, None)
-                if member not in internal and not str(own.__doc__).startswith("Internal:"):
+                is_marked = str(own.__doc__).startswith(REFERENCE["INTERNAL"])
+                if member not in internal and not is_marked:
                     found[f"{name}.{member}"] = parameters(own) if callable(own) else None
     for name, command in typer.main.get_command(app).commands.items():
         found |= {f"ugcl {name} {flag}": None for option in command.params for flag in option.opts}
