@@ -190,8 +190,9 @@ class Lesson:
         # Once a model of links has classes, a lesson may bring only events.
         enough = ("learnt", "skipped", "changed", *["events"] * bool(self.revision.state.model))
         if not any(account.counts[key] for key in enough):
-            flag = "--target" if self.intake.settings.multi_target else "--label"
-            flag += ", or several with --target" * (flag == "--label" and not self._before.outputs)
+            is_new = self._before.state.model is None
+            plain = "--label, or several with --target" if is_new else "--label"
+            flag = "--target" if self.intake.settings.multi_target else plain
             raise InputError(
                 f"{account.name} has no labelled item to train on; check its labels and any split "
                 f"column, or name the label column with {flag}"
