@@ -59,6 +59,9 @@ def test_cxsmiles(read, quietly, name, text):
 def test_a_folder_with_one_cxsmiles_file_is_read_as_that_file(tmp_path):
     (tmp_path / "library.cxsmiles").write_text("CCO one\nCCN two\n")
     assert load(tmp_path).ids.tolist() == ["one", "two"]
+    (tmp_path / "manifest.json").write_text("{}")
+    with pytest.warns(UgclWarning, match="manifest.json.* not read"):
+        assert load(tmp_path).ids.tolist() == ["one", "two"]
 
 
 def test_the_bars_of_a_cxsmiles_delimit_nothing(read):

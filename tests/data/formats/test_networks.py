@@ -102,6 +102,13 @@ def test_a_folder_and_a_file_of_several_graphs(write):
     assert list(load(write(both, "both.graphml")).labels) == ["p", "q"]
 
 
+def test_a_stray_molecule_does_not_hide_the_graph_in_its_folder(write):
+    write("ethanol", "ligand.mol")
+    with pytest.warns(UgclWarning, match="ligand.mol.* not read"):
+        dataset = load(write(text(people(), "graphml"), "people.graphml").parent)
+    assert list(dataset.ids) == ["a", "b", "c"]
+
+
 def test_graphmls_defaults(write):
     graph = people(node_default={"age": 7})
     del graph.nodes["b"]["age"]

@@ -36,6 +36,7 @@ from ugcl_jax.data.formats.molecules.files import (
     LAYOUT,
     SDF_SUFFIXES,
     SMI_SUFFIXES,
+    molecule_files,
     sdf_table,
     smi_table,
 )
@@ -45,9 +46,9 @@ from ugcl_jax.data.tables.cells import sheet_rows, workbook_or_lines
 from ugcl_jax.data.tables.choosing import refuse_column_options
 from ugcl_jax.data.tables.finding import (
     TableLayout,
-    likeliest_files,
+    data_files,
+    parquet_files,
     sheet_table,
-    single_file,
     text_table,
 )
 from ugcl_jax.data.tables.parquet import is_parquet, parquet_table
@@ -95,18 +96,22 @@ def read_user_files(path: Path, reading: Reading) -> Found:
         if cord_shards(files):
             refuse_column_options(files.name, options)
             return at_once(read_cord(files, reading.featuriser))
-        tables = likeliest_files(files)
-        if not tables and xml_files(files):
+        tables = data_files(files) or parquet_files(files)
+        if not tables and (networks := xml_files(files)):
+            report_unread(files, networks)
             return read_networks(files.name, xml_graphs(files), reading)
+        tables = tables or molecule_files(files)  # A JSON file beside these only describes them.
         if not tables and funsd_files(files):
             refuse_column_options(files.name, options)
             return at_once(read_funsd(files, reading.featuriser))
         if is_container(path) and (len(tables) != 1 or graph_files(files)):
             tables_by_role = folder_tables(files, reading.is_one_of_several or len(tables) == 1)
             return read_graph_tables(files.name, tables_by_role, reading)
-        name, blocks = single_file(files)
+        name = member = files.names[0]
         if is_container(path):
+            name, member = f"{files.name}/{tables[0]}", tables[0]
             report_unread(files, tables)
+        blocks = files.chunks(member)
         role = role_by_name(name) if reading.is_one_of_several else None
         head = next(blocks, b"")
         if is_parquet(name, head):

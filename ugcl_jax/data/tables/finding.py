@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ugcl_jax.data.files import Files, is_container
+from ugcl_jax.data.files import Files
 from ugcl_jax.data.limits import check_limit
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.tables.cells import Row, first_rows, from_rows, sheet_rows, workbook_or_lines
@@ -49,22 +49,6 @@ def data_files(files: Files) -> list[str]:
 def parquet_files(files: Files) -> list[str]:
     """These count only where `data_files` do not suffice, since they are often copies of them."""
     return files.matching(r"[^/]*\.parquet")
-
-
-def likeliest_files(files: Files) -> list[str]:
-    """The data files, or else the Parquet files, or else molecules under their rarer suffixes."""
-    rarer = r"[^/]*\.(smiles|cxsmiles|sd|mol)"
-    return data_files(files) or parquet_files(files) or files.matching(rarer)
-
-
-def single_file(files: Files) -> tuple[str, Iterator[bytes]]:
-    """The name and the bytes of a file, or of the only data file in a folder or an archive."""
-    if not is_container(files.path):
-        return files.names[0], files.chunks(files.names[0])
-    members = likeliest_files(files)
-    if len(members) != 1:
-        raise InputError(f"{files.name} holds {len(members)} tables; give the path of one file")
-    return f"{files.name}/{members[0]}", files.chunks(members[0])
 
 
 def parse_table(

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 
 from ugcl_jax.data.files import Files
+from ugcl_jax.data.formats.molecules.files import molecule_files
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.tables.cells import Row
 from ugcl_jax.data.tables.finding import (
@@ -95,8 +96,9 @@ def report_unread(files: Files, read: Iterable[str]) -> None:
     """Name the data files beside those that are `read`. A copy in another format is none."""
     stems = {PurePosixPath(name).with_suffix("") for name in read}
     folders = {stem.parent for stem in stems}
-    others = [name for name in files.matching(_OTHER_DATA) if PurePosixPath(name).parent in folders]
-    others = sorted(others + data_files(files))
+    others = files.matching(_OTHER_DATA) + molecule_files(files)
+    beside = {name for name in others if PurePosixPath(name).parent in folders}
+    others = sorted(beside.union(data_files(files)))
     if unread := [name for name in others if PurePosixPath(name).with_suffix("") not in stems]:
         notify(f"{files.name}: {listing(unread)} not read; features belong in the tables' columns")
 

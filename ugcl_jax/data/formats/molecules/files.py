@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from ugcl_jax.data.files import Files
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.tables.finding import TableLayout, text_table
 from ugcl_jax.data.tables.headers import has_roles
@@ -29,6 +30,10 @@ def _is_smiles_row(cells: list[str]) -> bool:
 
 
 LAYOUT = TableLayout("a 'smiles' column", lambda cells: has_roles(cells, "smiles"), _is_smiles_row)
+
+
+def molecule_files(files: Files) -> list[str]:
+    return files.matching(f"[^/]*({'|'.join(map(re.escape, SDF_SUFFIXES + SMI_SUFFIXES))})")
 
 
 def smi_table(name: str, lines: Sequence[str], options: ReadOptions) -> Table:
