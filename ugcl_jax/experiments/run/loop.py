@@ -9,6 +9,7 @@ from ugcl_jax import metrics
 from ugcl_jax.data.streams.stream import Stream
 from ugcl_jax.errors import TrainingError
 from ugcl_jax.experiments.run.scoring import score_stage
+from ugcl_jax.graphs.compiling import make_room_to_compile
 from ugcl_jax.methods.contract import Info, Learner, State
 
 
@@ -46,6 +47,7 @@ class Run:
 def run_tasks(learner: Learner, stream: Stream, run: Run) -> Iterator[Run]:
     """Learn and score the tasks that `run` has not reached, yielding it after each."""
     for number in range(len(run.matrix), len(stream)):
+        make_room_to_compile()
         start = time.perf_counter()
         try:
             state, info = learner.learn(run.state, stream.task(number))
