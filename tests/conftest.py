@@ -1,4 +1,5 @@
 import os
+import warnings
 from collections import namedtuple
 from pathlib import Path
 
@@ -48,7 +49,10 @@ def ugcl(monkeypatch, capsys):
 
     def run(*arguments):
         monkeypatch.setattr("sys.argv", ["ugcl", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
+        with pytest.raises(SystemExit) as stop, warnings.catch_warnings():
+            # Python hides these from users, and pytest does not. Libraries give some when imported,
+            # so they would reach the errors of whichever test comes first.
+            warnings.simplefilter("ignore", DeprecationWarning)
             main.main()
         return Outcome(stop.value.code, *capsys.readouterr())
 
