@@ -3,14 +3,16 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from generated import as_jraph, random_graphs, renumbered
+from generated import QUICK, as_jraph, easy_dataset, random_graphs, renumbered
 from scipy import sparse
 
+import ugcl_jax as ugcl
 from ugcl_jax import Items, Network, with_classes
+from ugcl_jax.graphs.sampling import in_degrees, receptive_field
 from ugcl_jax.models.backbones.inference import infer, layer_by_layer
 from ugcl_jax.models.scaler import fit_scaler, outlying_share, scale_items
 
-LAYERS = "gcn", "gat", "gin"
+LAYERS = "gcn", "sgc", "sage", "gat", "gin"
 
 
 def random_params(network, features=5, classes=3):
@@ -33,9 +35,13 @@ def dense(p, x):
 
 def reference_layer(layer, p, a, h):
     looped = a + np.eye(len(a))
-    if layer == "gcn":
+    if layer in ("gcn", "sgc"):
         scale = looped.sum(axis=1) ** -0.5
-        return np.maximum(dense(p["Dense_0"], scale[:, None] * looped * scale @ h), 0)
+        mixed = scale[:, None] * looped * scale @ h
+        return mixed if layer == "sgc" else np.maximum(dense(p["Dense_0"], mixed), 0)
+    if layer == "sage":
+        means = a @ h / np.maximum(abs(a).sum(axis=1, keepdims=True), 1e-30)
+        return np.maximum(dense(p["Dense_0"], means) + dense(p["Dense_1"], h), 0)
     if layer == "gin":
         x = dense(p["Dense_1"], (1 + p["epsilon"]) * h + a @ h)
         x = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-6)
@@ -59,7 +65,8 @@ def test_the_network_follows_its_equations(layer):
     body, a = params["body"], graph.adjacency.toarray()
     h = graph.features @ body["input_kernel"] + body["input_bias"]
     for number in range(3):
-        h = reference_layer(layer, body[f"layers_{number}"], a, h) + (h if number else 0)
+        residual = h if number and layer != "sgc" else 0
+        h = reference_layer(layer, body.get(f"layers_{number}"), a, h) + residual
     weighted = h / (1 + np.exp(-dense(body["gate"], h)))
     pooled = dense(body["embedding"], np.r_[weighted.sum(axis=0), h.max(axis=0)])
     outputs = jax.jit(network.apply)(params, as_jraph(graph))
@@ -91,6 +98,42 @@ def test_inference_in_chunks_is_exact(layer):
     params = random_params(network)
     whole = jax.jit(network.apply)(params, as_jraph(graph)).nodes
     np.testing.assert_allclose(layer_by_layer(network, params, graph, 40, 64), whole, atol=1e-4)
+
+
+@pytest.mark.parametrize("layer", ["sgc", "sage"])
+def test_a_receptive_field_gives_its_seeds_their_states_in_the_whole_graph(layer):
+    graph, network = random_graphs([150], weighted=True), Network(False, 8, 2, layer)
+    params, seeds = random_params(network), np.array([7, 3, 120])
+    field = receptive_field(graph, seeds, [None] * 2, in_degrees(graph), np.random.default_rng(0))
+    whole, part = (network.apply(params, as_jraph(g)).nodes for g in (graph, field.graphs))
+    np.testing.assert_allclose(part[:3], whole[seeds], atol=1e-5)
+
+
+def test_the_mean_of_sage_is_bounded_where_signed_weights_cancel():
+    graph, network = as_jraph(random_graphs([4])), Network(False, 8, 1, "sage")
+    weights, senders = np.array([0.1, 0.2, -0.3], "f"), np.arange(1, 4)
+    graph = graph._replace(edges=weights, senders=senders, receivers=0 * senders)
+    params, a = random_params(network), np.zeros((4, 4))
+    body, a[0, senders] = params["body"], weights
+    h = graph.nodes @ body["input_kernel"] + body["input_bias"]
+    expected = reference_layer("sage", body["layers_0"], a, h)
+    np.testing.assert_allclose(network.apply(params, graph).nodes, expected, atol=1e-5)
+
+
+def test_sgc_has_no_first_residual_and_says_so():
+    graph, plain = as_jraph(random_graphs([9])), Network(width=8, layer="sgc")
+    networks, params = (plain, replace(plain, first_residual=True)), random_params(plain)
+    np.testing.assert_array_equal(*(each.apply(params, graph).nodes for each in networks))
+    with pytest.warns(ugcl.UgclWarning, match="first_residual has no effect"):
+        ugcl.make_learner("er", backbone="sgc", first_residual=True)
+
+
+@pytest.mark.parametrize("layer", ["sgc", "sage"])
+def test_twp_trains_a_backbone_on_sampled_blocks(layer):
+    learner = ugcl.make_learner("twp", "nodes", **QUICK, backbone=layer, batching="sampled")
+    run = ugcl.run_stream(learner, ugcl.make_stream(easy_dataset("nodes", ("a", "b", "c", "d"))))
+    assert run.matrix[0][0] > 80
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(run.state.model))
 
 
 def test_the_output_layer_grows_and_keeps_what_it_learnt():

@@ -77,6 +77,8 @@ class Recipe:
         reads.difference_update(UNITS[settings.scenario].unread_settings)
         if settings.selection != "coverage":
             reads.discard("coverage_distance")
+        if settings.backbone == "sgc":
+            reads.discard("first_residual")
         if settings.edition == 1:
             reads.discard("keep")
         return self.own_keys | keys_of(ProblemSettings) | reads

@@ -69,7 +69,7 @@ class ProblemSettings(Part):
 
 
 class NetworkSettings(Part):
-    backbone: Literal["gcn", "gat", "gin", "gine"] = "gcn"
+    backbone: Literal["gcn", "sgc", "sage", "gat", "gin", "gine"] = "gcn"
     width: PositiveInt = 64
     depth: PositiveInt = 3
     first_residual: bool = False

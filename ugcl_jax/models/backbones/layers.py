@@ -1,4 +1,4 @@
-"""Message-passing layers: GCN, GAT, GIN and GINE.
+"""Message-passing layers: GCN, SGC, GraphSAGE, GAT, GIN and GINE.
 
 Each maps (C, H) `states` to (R, H) along an (R, C) `block` of the adjacency. The receivers are
 nodes `first` to `first + R`; for a whole graph, all of them. `degrees` are the (C,) weighted
@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from ugcl_jax.errors import InputError
+from ugcl_jax.graphs.padded import row_sums
 from ugcl_jax.graphs.sparse import SparseMatrix, entry_dots, multiply
 
 
@@ -57,9 +58,9 @@ def edge_attention(layer: dict[str, Any], links: SparseMatrix, states: jax.Array
     """(E, heads) how much each edge's receiver v heeds its sender u, before any softmax.
 
     A GAT layer has its own scores. For the others they are (W h_v) . tanh(W h_u) (Liu et al.,
-    2021), with the layer's first matrix as W, and divided by the width.
+    2021), with the layer's first matrix as W, and divided by the width. SGC has none: W = I.
     """
-    messages = states @ layer["Dense_0"]["kernel"]
+    messages = states @ layer["Dense_0"]["kernel"] if layer else states
     if "probes" not in layer:
         return entry_dots(links, messages, jnp.tanh(messages))[:, None] / messages.shape[1]
     messages = messages.reshape(len(states), *layer["probes"].shape[1:])
@@ -80,6 +81,44 @@ class GCNLayer(nn.Module):
         edges: Any,
     ) -> jax.Array:
         return nn.relu(nn.Dense(states.shape[1])(propagate(block, states, degrees, first)))
+
+
+class SGCLayer(nn.Module):
+    """D^-1/2 (A + I) D^-1/2 H: a GCN layer without weights or nonlinearity (Wu et al., 2019)."""
+
+    def __call__(
+        self,
+        block: SparseMatrix,
+        states: jax.Array,
+        degrees: jax.Array,
+        first: int | jax.Array,
+        edges: Any,
+    ) -> jax.Array:
+        return propagate(block, states, degrees, first)
+
+
+class SAGELayer(nn.Module):
+    """relu(m_v W + h_v W_own + b), with m_v = sum of w h_u / degree (Hamilton et al., 2017).
+
+    A node without neighbours has m_v = 0. The states are not scaled to unit length.
+    """
+
+    @nn.compact
+    def __call__(
+        self,
+        block: SparseMatrix,
+        states: jax.Array,
+        degrees: jax.Array,
+        first: int | jax.Array,
+        edges: Any,
+    ) -> jax.Array:
+        # Weights of both signs can cancel in a degree, so they count by their size.
+        sizes = row_sums(replace(block, values=jnp.abs(block.values)))
+        totals = jnp.maximum(receivers(degrees, block, first), sizes)
+        means = multiply(block, states) / jnp.where(totals > 0, totals, 1)[:, None]
+        heard = nn.Dense(states.shape[1])(means)
+        own = nn.Dense(states.shape[1], use_bias=False)(receivers(states, block, first))
+        return nn.relu(heard + own)
 
 
 class GINLayer(nn.Module):
@@ -165,4 +204,11 @@ class GATLayer(nn.Module):
         return nn.elu(mixed.reshape(count, width) + bias)
 
 
-LAYERS = {"gcn": GCNLayer, "gat": GATLayer, "gin": GINLayer, "gine": GINELayer}
+LAYERS = {
+    "gcn": GCNLayer,
+    "sgc": SGCLayer,
+    "sage": SAGELayer,
+    "gat": GATLayer,
+    "gin": GINLayer,
+    "gine": GINELayer,
+}

@@ -39,7 +39,8 @@ class _MessagePassing(nn.Module):
         edges: jax.Array | None = None,
     ) -> jax.Array:
         updated = self.layers[number](block, states, degrees, first, edges)
-        is_residual = number > 0 or self.first_residual
+        # With residuals, SGC's filter S^K would become another one, (I + S)^K.
+        is_residual = self.layer != "sgc" and (number > 0 or self.first_residual)
         return updated + receivers(states, block, first) if is_residual else updated
 
     def attention(self, graph: GraphsTuple, plan: Plan | None) -> jax.Array:
@@ -47,7 +48,7 @@ class _MessagePassing(nn.Module):
         states = project(graph.nodes, self.input_kernel) + self.input_bias
         for number in range(middle):
             states = self.convolve(number, links, states, row_sums(links), 0, edge_features(graph))
-        return edge_attention(self.variables["params"][f"layers_{middle}"], links, states)
+        return edge_attention(self.variables["params"].get(f"layers_{middle}", {}), links, states)
 
     def __call__(self, graph: GraphsTuple, plan: Plan | None) -> jax.Array:
         whole, edges = adjacency(graph, plan), edge_features(graph)
@@ -70,12 +71,12 @@ class _MessagePassing(nn.Module):
 class Network(Classifier):
     """A linear input layer, `depth` graph layers, pooling and an output layer that grows.
 
-    Every graph layer but the first has a residual connection. A graph's embedding is
-    weighted-sum-and-max pooling followed by a linear layer.
+    Every graph layer but the first has a residual connection; "sgc" has none. A graph's embedding
+    is weighted-sum-and-max pooling followed by a linear layer.
 
     Attributes:
         classifies_graphs: the items are graphs, not nodes. For nodes, the pooling stays as drawn.
-        layer: "gcn", "gat", "gin", or "gine", which reads edge features.
+        layer: "gcn", "sgc", "sage", "gat", "gin", or "gine", which reads edge features.
         first_residual: unlike the paper, give the first layer a residual too, so that a node's
             own features reach the output unmixed with its neighbours'.
     """
