@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from inspect import get_annotations
 from typing import Any
 
 from ugcl_jax.errors import InputError, notify
@@ -120,6 +121,10 @@ def recipe(
     keys = None if reads is None else keys_of(*([reads] if isinstance(reads, str) else reads))
     if unknown := sorted((keys or frozenset()) - keys_of(settings)):
         raise InputError(f"reads names {', '.join(unknown)}, which {settings.__name__} lacks")
+    if keys is not None:
+        # A key that it declares stays its own if a later release adds one of that name.
+        subclasses = (base for base in settings.__mro__ if Settings in base.__mro__[1:])
+        keys |= keys_of(settings) & {key for base in subclasses for key in get_annotations(base)}
 
     def declared(build: Callable[[Any], Learner]) -> Recipe:
         check_signature("a recipe", build, "settings")

@@ -73,6 +73,7 @@ class NetworkSettings(Part):
     width: PositiveInt = 64
     depth: PositiveInt = 3
     first_residual: bool = False
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
 
 class OptimizerSettings(Part):

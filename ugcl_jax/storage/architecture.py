@@ -1,6 +1,6 @@
 """A learner's parts in JSON, with every constant, so that no later default can change them."""
 
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -43,7 +43,7 @@ def architecture_of(parts: dict[str, Any]) -> dict[str, Any]:
     """For each role that has a part, such as "encoder", its `type` and its fields."""
     names = {kind: name for name, kind in PART_TYPES.items()}
     given = {role: part for role, part in parts.items() if part is not None}
-    return {role: {"type": names[type(part)]} | asdict(part) for role, part in given.items()}
+    return {role: {"type": names[type(part)]} | _constants(part) for role, part in given.items()}
 
 
 def parts_of(architecture: dict[str, Any]) -> dict[str, Any]:
@@ -53,9 +53,15 @@ def parts_of(architecture: dict[str, Any]) -> dict[str, Any]:
         ValueError: a field is wrong, or missing, so that a default would decide it.
     """
     parts: dict[str, Any] = {
-        role: TypeAdapter(PART_TYPES[fields["type"]]).validate_python(fields)
-        for role, fields in architecture.items()
+        role: TypeAdapter(PART_TYPES[saved["type"]]).validate_python(saved)
+        for role, saved in architecture.items()
     }
     if architecture_of(parts) != architecture:
         raise ValueError("the architecture is incomplete")
     return parts
+
+
+def _constants(part: Any) -> dict[str, Any]:
+    """A field that plays no role in equality, such as a training step's key, is not saved."""
+    values = asdict(part)
+    return {each.name: values[each.name] for each in fields(part) if each.compare}

@@ -1,4 +1,4 @@
-"""What format 1 left unsaid: the defaults and constants of release 0.1.0.
+"""What earlier saves left unsaid: later keys, and the defaults and constants of release 0.1.0.
 
 They are written out here, and never change. This module works on JSON alone, and needs no JAX.
 """
@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 Table: TypeAlias = dict[str, Any]
 
 _TRAINING = "epochs batch_size learning_rate weight_decay clip_norm class_balance softmax "
-_NETWORK = _TRAINING + "backbone width depth first_residual batching fanouts "
+_NETWORK = _TRAINING + "backbone width depth first_residual dropout batching fanouts "
 _RESERVOIR = "units spectral_radius input_scale graph_radius pooling tolerance max_steps "
 _READOUT = _TRAINING + _RESERVOIR + "readout "
 _BUFFER = "memory_per_class selection coverage_distance replay_size "
@@ -56,6 +56,7 @@ ADDED_SETTINGS: Table = {
     "teacher": "previous",
     "condensation_steps": 200,
     "condensation_rate": 3e-3,
+    "dropout": 0.0,
 }
 """Keys that a saved config may lack, with the values that leave its results as they were."""
 
@@ -83,6 +84,9 @@ def migrated(manifest: Table) -> Table:
     about, content = manifest["about"], manifest["content"]
     if "method" in about:
         about = {"hashes_structures": False} | about
+    if "network" in about.get("architecture", ()):
+        network = {"dropout": 0.0} | about["architecture"]["network"]
+        about = about | {"architecture": about["architecture"] | {"network": network}}
     if manifest["format"] > 1:
         return manifest | {"about": about}
     if "method" in about:
@@ -161,7 +165,7 @@ def _architecture(method: str, settings: Table) -> Table:
     if not method.startswith("gesn-"):
         network = {key: settings[key] for key in ("width", "depth", "first_residual")}
         network |= {"layer": settings["backbone"], "classifies_graphs": scenario == "graphs"}
-        return {"network": {"type": "network"} | network}
+        return {"network": {"type": "network", "dropout": 0.0} | network}
     encoder = {
         "type": "reservoir",
         "reservoir": {key: settings[key] for key in _RESERVOIR_KEYS},

@@ -17,6 +17,7 @@ from ugcl_jax.experiments.results import (
     with_gaps,
 )
 from ugcl_jax.experiments.wording import assigned
+from ugcl_jax.storage.migrations import ADDED_SETTINGS
 
 MOST_KEYS_IN_A_NAME = 3
 
@@ -116,6 +117,8 @@ def _method_facts(method: MethodRuns) -> dict[str, Any]:
     """All that makes two methods differ. A user's file counts by its content, not its path."""
     name = method.name.rpartition(":")[2]
     given = {key: value for key, value in method.effective.items() if value is not None}
+    # A run from before a key was added ran as if it had this value.
+    given |= {key: value for key, value in ADDED_SETTINGS.items() if key not in given}
     return {"name": name, "file": method.file_checksum, "edges": method.edge_checksum} | given
 
 

@@ -67,7 +67,7 @@ def trained(
 def network_of(settings: Settings) -> Network:
     """The network that `settings` describe."""
     shape = settings.width, settings.depth, settings.backbone, settings.first_residual
-    return Network(_items_are_graphs(settings), *shape)
+    return Network(_items_are_graphs(settings), *shape, settings.dropout)
 
 
 def gradient_learner(

@@ -1,13 +1,26 @@
 """What the trained methods ask of a network."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 
 from ugcl_jax.graphs.padded import GraphsTuple, Plan
 from ugcl_jax.models.params import Params, dense
 from ugcl_jax.models.readouts.head import POOLING, Outputs, graph_embeddings, known_classes
+
+
+class Dropout(NamedTuple):
+    """The dropout of one training step. Its scalar `rate` may be traced."""
+
+    key: jax.Array
+    rate: Any
+
+    def apply(self, place: int, values: jax.Array) -> jax.Array:
+        """(N, H) `values` / (1 - rate), each zero with the chance `rate`, drawn for each `place`."""
+        draws = jax.random.uniform(jax.random.fold_in(self.key, place), values.shape, jnp.float32)
+        return jnp.where(draws >= self.rate, values / (1 - self.rate), 0).astype(values.dtype)
 
 
 class Classifier(ABC):
@@ -59,8 +72,11 @@ class Classifier(ABC):
     def attention(self, params: Params, graph: GraphsTuple, plan: Plan | None = None) -> jax.Array:
         """(E, heads) how much each edge's receiver heeds its sender. Jittable."""
 
-    def training(self, key: jax.Array) -> Self:
-        """Internal: itself as it is within a training step, where `key` drives any dropout."""
+    def training(self, key: jax.Array, rate: Any = None) -> Self:
+        """Internal: itself as it is within a training step, where `key` drives any dropout.
+
+        A scalar `rate`, which may be traced, replaces that of a `Network` that has dropout.
+        """
         return self
 
     def trains(self, params: Params) -> Params:
@@ -85,13 +101,15 @@ class Classifier(ABC):
         nodes: jax.Array,
         items: jax.Array | None,
         plan: Plan | None,
+        dropout: Dropout | None = None,
     ) -> Outputs:
-        """The pooling and the head on (N, H) last states."""
+        """The pooling and the head on (N, H) last states. `dropout` acts on the head's input."""
         pooled = None
         if plan is None or not plan.blocks:
             layers = {name: params["body"][name] for name in POOLING}
             layers = layers if self.classifies_graphs else jax.lax.stop_gradient(layers)
             pooled = graph_embeddings(layers, graph, nodes, plan)
         states: Any = pooled if self.classifies_graphs else nodes
-        logits = dense(params["head"], states if items is None else states[items])
-        return Outputs(nodes, pooled, logits, known_classes(params))
+        states = states if items is None else states[items]
+        states = states if dropout is None else dropout.apply(self.hops, states)
+        return Outputs(nodes, pooled, dense(params["head"], states), known_classes(params))

@@ -94,7 +94,7 @@ class BackboneClassifier(Classifier):
         jax.eval_shape(self.attention, params, graph)
         return params
 
-    def training(self, key: jax.Array) -> Self:
+    def training(self, key: jax.Array, rate: Any = None) -> Self:
         return replace(self, dropout_key=key)
 
     def apply(

@@ -1,7 +1,7 @@
 """The trained model of *Universal Graph Continual Learning*, as a pure init and apply pair."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import flax.linen as nn
 import jax
@@ -10,7 +10,7 @@ from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.batching import example_graph
 from ugcl_jax.graphs.padded import GraphsTuple, Plan, adjacency, edge_features, project, row_sums
 from ugcl_jax.graphs.sparse import SparseMatrix
-from ugcl_jax.models.backbones.classifier import Classifier
+from ugcl_jax.models.backbones.classifier import Classifier, Dropout
 from ugcl_jax.models.backbones.layers import LAYERS, edge_attention, gcn_of_projection, receivers
 from ugcl_jax.models.params import Params, glorot
 from ugcl_jax.models.readouts.head import Outputs, empty_head, pooling_shapes
@@ -37,8 +37,10 @@ class _MessagePassing(nn.Module):
         degrees: jax.Array,
         first: int | jax.Array = 0,
         edges: jax.Array | None = None,
+        dropout: Dropout | None = None,
     ) -> jax.Array:
-        updated = self.layers[number](block, states, degrees, first, edges)
+        inputs = states if dropout is None else dropout.apply(number, states)
+        updated = self.layers[number](block, inputs, degrees, first, edges)
         # With residuals, SGC's filter S^K would become another one, (I + S)^K.
         is_residual = self.layer != "sgc" and (number > 0 or self.first_residual)
         return updated + receivers(states, block, first) if is_residual else updated
@@ -50,7 +52,9 @@ class _MessagePassing(nn.Module):
             states = self.convolve(number, links, states, row_sums(links), 0, edge_features(graph))
         return edge_attention(self.variables["params"].get(f"layers_{middle}", {}), links, states)
 
-    def __call__(self, graph: GraphsTuple, plan: Plan | None) -> jax.Array:
+    def __call__(
+        self, graph: GraphsTuple, plan: Plan | None, dropout: Dropout | None = None
+    ) -> jax.Array:
         whole, edges = adjacency(graph, plan), edge_features(graph)
         blocks = () if plan is None else plan.blocks
         degrees = row_sums(whole)
@@ -59,11 +63,12 @@ class _MessagePassing(nn.Module):
         is_narrow = not isinstance(graph.nodes, SparseMatrix) and self.features <= 2 * self.width
         folds = plan is not None and is_narrow and self.layer == "gcn" and not self.first_residual
         for number, block in enumerate(blocks or [whole] * self.depth):
-            if number == 0 and folds:
+            if number == 0 and folds and dropout is None:
                 layer = self.variables["params"]["layers_0"]
                 states = gcn_of_projection(layer, *entry, block, graph.nodes, degrees)
             else:
-                states = self.convolve(number, block, states, degrees[: len(states)], 0, edges)
+                degrees = degrees[: len(states)]
+                states = self.convolve(number, block, states, degrees, 0, edges, dropout)
         return states
 
 
@@ -79,6 +84,11 @@ class Network(Classifier):
         layer: "gcn", "sgc", "sage", "gat", "gin", or "gine", which reads edge features.
         first_residual: unlike the paper, give the first layer a residual too, so that a node's
             own features reach the output unmixed with its neighbours'.
+        dropout: in training steps, the share of the inputs of each graph layer and of the output
+            layer that is zeroed. Residual connections pass it by.
+
+    Internal:
+        in_step: the dropout of the training step that it is within.
     """
 
     classifies_graphs: bool = True
@@ -86,10 +96,14 @@ class Network(Classifier):
     depth: int = 3
     layer: str = "gcn"
     first_residual: bool = False
+    dropout: float = 0.0
+    in_step: Any = field(default=None, compare=False, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.layer not in LAYERS:
             raise InputError(f"layer is {self.layer!r}, but should be one of {', '.join(LAYERS)}")
+        if not 0 <= self.dropout < 1:
+            raise InputError(f"dropout is {self.dropout}, but should be at least 0 and below 1")
 
     @property
     def hops(self) -> int:
@@ -125,8 +139,13 @@ class Network(Classifier):
         plan: Plan | None = None,
     ) -> Outputs:
         """Outputs for (K,) `items`; by default for every graph or node, padding too. Jittable."""
-        nodes = self._run(params, "__call__", graph, plan)
-        return self._outputs(params, graph, nodes, items, plan)
+        nodes = self._run(params, "__call__", graph, plan, self.in_step)
+        return self._outputs(params, graph, nodes, items, plan, self.in_step)
+
+    def training(self, key: jax.Array, rate: Any = None) -> Self:
+        if not self.dropout:
+            return self
+        return replace(self, in_step=Dropout(key, self.dropout if rate is None else rate))
 
     def convolve(self, params: Params, number: int, *arguments: Any) -> jax.Array:
         """One graph layer with its residual: a step of `apply`, for scoring a large graph."""
