@@ -109,3 +109,29 @@ def test_a_finished_run_gives_the_same_report(folder, ugcl, tmp_path):
     with (tmp_path / "report.csv").open() as now, (folder / "report.csv").open() as before:
         for found, expected in zip(csv.DictReader(now), csv.DictReader(before), strict=True):
             assert expected.items() <= found.items()
+
+
+def test_a_run_from_before_dropout_pools_only_with_runs_without_it(tmp_path):
+    folder = SAVED / "format-2" / "finished"
+    results = json.loads((folder / "results.json").read_text())
+    label, method = next((k, m) for k, m in results["methods"].items() if "width" in m["settings"])
+    for seed, rate in enumerate((0.0, 0.5), 7):
+        later = method | {"runs": [method["runs"][0] | {"seed": seed}]}
+        later["settings"] = method["settings"] | {"dropout": rate}
+        (tmp_path / str(seed)).mkdir()
+        content = json.dumps(results | {"methods": {label: later}})
+        (tmp_path / str(seed) / "results.json").write_text(content)
+    (comparison,) = read_comparisons([folder, tmp_path])
+    found = {m.label: len(m.runs) for m in comparison.methods.values() if "width" in m.effective}
+    assert found == {f"{label} (dropout=0)": 3, f"{label} (dropout=0.5)": 1}
+
+
+def test_settings_of_speed_may_change_and_are_not_saved(ugcl, tmp_path):
+    data, model = SAVED / "format-2" / "data" / "molecules.csv", tmp_path / "model"
+    speed = "--set", "shapes=one", "--set", "parallel_runs=2"
+    assert ugcl("learn", model, data, "--method", "majority", *speed).status == 0
+    assert ugcl("learn", model, data, "--set", "shapes=buckets").status == 0
+    assert ugcl("learn", tmp_path / "other", data, "--like", model, *speed).status == 0
+    for folder in (model, tmp_path / "other"):
+        saved = storage.about_of(folder / "model.json")["settings"]
+        assert not saved.keys() & {"devices", "shapes", "parallel_runs"}

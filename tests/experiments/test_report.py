@@ -134,7 +134,8 @@ def test_seeds_of_equal_configs_are_pooled_and_count_once(write):
     write("jobs/0", method("er", {0: 10.0}, beta=1), method("ewc", {0: 5.0}))
     write("jobs/deep/1", method("er", {1: 30.0, 0: 10.0}, "renamed"), learner={"beta": 1.0})
     split = {"rule": "seeded 80/10/10 by class", "train": 1, "valid": 2, "test": 3}
-    write("moved", method("er", {2: 20.0}, beta=1, devices=4), data="copy.csv", split=split)
+    speed = {"devices": 4, "shapes": "one", "parallel_runs": 2}
+    write("moved", method("er", {2: 20.0}, beta=1, **speed), data="copy.csv", split=split)
     Path("jobs/loop").symlink_to(Path("jobs").resolve())
     assert aps_in("jobs", "moved", "jobs/0") == [{"er": [10, 30, 20], "ewc": [5]}]
     pooled = read_comparisons(["jobs", "moved"])[0].methods["er"]

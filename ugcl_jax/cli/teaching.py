@@ -16,7 +16,7 @@ from ugcl_jax.errors import InputError, notify
 from ugcl_jax.estimator.cluster import Peers
 from ugcl_jax.estimator.model import Model
 from ugcl_jax.estimator.saving import MANIFEST, is_model, saveable_recipe
-from ugcl_jax.methods.settings import DEFAULT_METHOD
+from ugcl_jax.methods.settings import DEFAULT_METHOD, SPEED_KEYS, at_speed
 from ugcl_jax.storage import files as storage
 
 
@@ -104,22 +104,21 @@ def _created(
 
 
 def _continued(folder: Path, model: Model, changes: Changes, fixed: dict[str, Any]) -> Model:
-    """`model` on the devices asked for. Whatever else is given must be as it was created."""
+    """`model` with the `SPEED_KEYS` asked for. Any other key must be as it was created."""
     asked = fixed | given_settings(changes, type(model.settings)) | changes["data"]
     if model.settings.multi_target:  # There the flag is about this lesson's new targets.
         asked.pop("regression", None)
-    devices = asked.pop("devices", None)
     own = model.settings.model_dump(mode="json")
     own |= {"method": model.method, "seed": model.state.seed}
     # A featuriser's `features` may name what `auto` came to, so only the plain switches compare.
     own |= {key: value for key, value in model.featuriser.items() if isinstance(value, bool)}
     for key, value in asked.items():
-        if value is not None and value != own.get(key, value):
+        if key not in SPEED_KEYS and value is not None and value != own.get(key, value):
             raise InputError(
                 f"{folder} was created with {key} = {own[key]}, and that cannot become {value}; "
                 "leave it out, or name a new folder"
             )
-    return replace(model, settings=model.settings.model_copy(update={"devices": devices}))
+    return replace(model, settings=at_speed(model.settings, asked))
 
 
 def _loaded_by_all(folder: Path, peers: Peers) -> Model | None:

@@ -14,7 +14,7 @@ from ugcl_jax.estimator.links.past import Past
 from ugcl_jax.estimator.saving import saveable_recipe
 from ugcl_jax.methods.builtin import RECIPES
 from ugcl_jax.methods.recipe import REPLACED_SETTINGS, warn_of_unread
-from ugcl_jax.methods.settings import Settings
+from ugcl_jax.methods.settings import SPEED_KEYS, Settings, at_speed
 from ugcl_jax.storage.architecture import architecture_of
 from ugcl_jax.validation import validated
 
@@ -85,14 +85,14 @@ def founded(method: str, seed: int, settings: Mapping[str, Any], data: Opening) 
 
 
 def inherited(own: Settings, given: Mapping[str, Any]) -> Settings:
-    """A model's `own` settings for a new one like it. Of those `given`, only devices may differ."""
+    """A model's `own` settings for a new one like it. Only `SPEED_KEYS` may be `given` anew."""
     wanted = {key: value for key, value in given.items() if key != "regression"}
     if given.get("regression") and not own.multi_target:
         wanted["regression"] = True
-    asked = validated(type(own), own.model_dump() | {"devices": None} | wanted)
-    for key in (key for key in wanted if key != "devices"):
+    asked = validated(type(own), own.model_dump(exclude=set(SPEED_KEYS)) | wanted)
+    for key in (key for key in wanted if key not in SPEED_KEYS):
         check_inherited(key, getattr(own, key), getattr(asked, key))
-    return own.model_copy(update={"devices": asked.devices})
+    return at_speed(own, dict(asked))
 
 
 def check_inherited(key: str, own: Any, asked: Any) -> None:

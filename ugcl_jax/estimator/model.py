@@ -34,7 +34,7 @@ from ugcl_jax.methods.builtin import RECIPES
 from ugcl_jax.methods.contract import Learner, State, state_bytes
 from ugcl_jax.methods.kept import kept_counts
 from ugcl_jax.methods.labelling import labelling_of
-from ugcl_jax.methods.settings import DEFAULT_METHOD, Settings
+from ugcl_jax.methods.settings import DEFAULT_METHOD, SPEED_KEYS, Settings
 from ugcl_jax.storage.architecture import architecture_of, parts_of
 from ugcl_jax.storage.files import FORMAT
 
@@ -340,7 +340,7 @@ class Model:
     @property
     def _fixed(self) -> dict[str, Any]:
         """What the first lesson has fixed, by the names that a user knows."""
-        settings = self._resolved_settings.model_dump(mode="json", exclude={"devices"})
+        settings = self._resolved_settings.model_dump(mode="json", exclude=set(SPEED_KEYS))
         return {"method": self.method, "seed": self.state.seed, **settings} | {
             "featuriser": self.featuriser,
             "architecture": self._architecture,

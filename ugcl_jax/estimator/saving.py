@@ -8,6 +8,7 @@ import numpy as np
 from ugcl_jax.errors import InputError
 from ugcl_jax.methods.contract import State
 from ugcl_jax.methods.recipe import Recipe
+from ugcl_jax.methods.settings import SPEED_KEYS
 from ugcl_jax.plugins import find_recipe
 from ugcl_jax.storage import files
 from ugcl_jax.storage.architecture import architecture_of, parts_of
@@ -43,7 +44,7 @@ def saveable_recipe(method: str) -> Recipe:
 
 def write_model(folder: Path, fields: dict[str, Any], overwrite: bool = False) -> None:
     """Save the `fields` of a `Model`, and note in its `folders` what `folder` now holds."""
-    settings = fields["settings"].model_dump(mode="json", exclude={"devices"})
+    settings = fields["settings"].model_dump(mode="json", exclude=set(SPEED_KEYS))
     about = {key: fields[key] for key in ABOUT} | {"settings": settings}
     content = {key: fields[key] for key in CONTENT}
     if fields["traces"]:

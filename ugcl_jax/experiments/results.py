@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ugcl_jax import metrics
+from ugcl_jax.methods.settings import SPEED_KEYS
 from ugcl_jax.storage.migrations import effective_settings
 
 RESULTS, REPORT, CHECKPOINT = "results.json", "report.html", "checkpoint.json"
@@ -21,7 +22,7 @@ class MethodRuns:
     Attributes:
         label: what tables call it.
         name: the recipe's.
-        settings: the `[learner]` table with the method's own changes, and without `devices`.
+        settings: the `[learner]` table with the method's own changes, and without `SPEED_KEYS`.
         effective: the resolved value of each key that it reads.
         uses_task_identity: whether it is told each item's task, and so cannot be ranked.
         file_checksum: of the file that defines a user's method.
@@ -137,10 +138,10 @@ def merged_protocol(protocols: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _settings_of(config: dict[str, Any], label: str) -> dict[str, Any]:
-    """A method's settings in a config's TOML form, without `devices`, which changes no score."""
+    """A method's settings in a config's TOML form, without the `SPEED_KEYS`."""
     entry = {method["label"]: method for method in config["methods"]}[label]
     settings = entry | config["learner"] | entry  # Its own keys lead, as they say most about it.
-    return {key: settings[key] for key in settings if key not in ("name", "label", "devices")}
+    return {key: settings[key] for key in settings if key not in ("name", "label", *SPEED_KEYS)}
 
 
 def differing_keys(*tables: dict[str, Any]) -> list[str]:

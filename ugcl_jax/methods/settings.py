@@ -49,6 +49,9 @@ SCENARIO_DEFAULTS: dict[str, dict[str, Any]] = {
     "links": {"first_residual": True, "depth": 2, "epochs": 20, "batch_size": 128},
 }
 
+SPEED_KEYS = frozenset({"devices", "shapes", "parallel_runs"})
+"""They say how the work is done and not what it gives, so no model saves them, and runs pool."""
+
 NONE = "none"
 """How TOML, which has no null, spells a setting that is None."""
 
@@ -66,6 +69,8 @@ class ProblemSettings(Part):
     regression: bool = False
     multi_target: bool = False
     devices: PositiveInt | None = None
+    shapes: Literal["auto", "one", "buckets"] = "auto"
+    parallel_runs: PositiveInt | None = None
 
 
 class NetworkSettings(Part):
@@ -121,6 +126,10 @@ class StructureSettings(Part):
 class PenaltySettings(Part):
     penalty: NonNegativeFloat | None = None
     importance_samples: PositiveInt = 256
+
+
+class SynapticSettings(Part):
+    damping: PositiveFloat = 0.1
 
 
 class TopologySettings(Part):
@@ -184,6 +193,7 @@ class Settings(
     DistillationSettings,
     ProjectionSettings,
     TopologySettings,
+    SynapticSettings,
     PenaltySettings,
     StructureSettings,
     TeacherSettings,
@@ -229,6 +239,12 @@ def with_defaults(settings: Chosen, defaults: Mapping[str, Any]) -> Chosen:
             value = default(settings) if callable(default) else default
             settings = settings.model_copy(update={key: value})
     return settings
+
+
+def at_speed(settings: Chosen, given: Mapping[str, Any]) -> Chosen:
+    """`settings` with the `SPEED_KEYS` among the checked values `given`, or else their defaults."""
+    usual = ProblemSettings()
+    return settings.model_copy(update={k: given.get(k, getattr(usual, k)) for k in SPEED_KEYS})
 
 
 def keys_of(*parts: type[Part] | str) -> frozenset[str]:

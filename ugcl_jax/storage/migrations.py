@@ -57,6 +57,8 @@ ADDED_SETTINGS: Table = {
     "condensation_steps": 200,
     "condensation_rate": 3e-3,
     "dropout": 0.0,
+    "damping": 0.1,
+    "shapes": "auto",
 }
 """Keys that a saved config may lack, with the values that leave its results as they were."""
 
