@@ -136,6 +136,20 @@ def test_twp_trains_a_backbone_on_sampled_blocks(layer):
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(run.state.model))
 
 
+@pytest.mark.parametrize(("of_graphs", "count"), [(True, 2), (False, 9)])
+def test_an_item_out_of_range_is_refused_or_under_jit_gives_nan(of_graphs, count):
+    graph, network = as_jraph(random_graphs([4, 5])), Network(of_graphs, 8, 1)
+    params, items = random_params(network), np.array([0, count - 1, count, -count - 1])
+    for given in (items, jax.numpy.asarray(items)):
+        with pytest.raises(ugcl.InputError, match=f"is {count}.*classifies_graphs={not of_graphs}"):
+            network.apply(params, graph, given)
+    logits = jax.jit(network.apply)(params, graph, items).logits
+    np.testing.assert_allclose(
+        logits[:2], network.apply(params, graph).logits[items[:2]], atol=1e-5
+    )
+    assert np.isnan(logits[2:]).all()
+
+
 def test_the_output_layer_grows_and_keeps_what_it_learnt():
     small = random_params(Network(width=8), classes=30)
     assert with_classes(small, 32)["head"]["bias"].shape == (32,)

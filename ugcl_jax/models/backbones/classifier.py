@@ -5,7 +5,9 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.padded import GraphsTuple, Plan
 from ugcl_jax.models.params import Params, dense
 from ugcl_jax.models.readouts.head import POOLING, Outputs, graph_embeddings, known_classes
@@ -94,6 +96,21 @@ class Classifier(ABC):
     def _fixed(self) -> tuple[str, ...]:
         return ("known",) if self.classifies_graphs else ("known", *POOLING)
 
+    def _of_items(self, rows: jax.Array, items: Any) -> jax.Array:
+        """`rows[items]`. An item out of range is refused or, if it is traced, gets a row of NaN."""
+        if items is None:
+            return rows
+        if not isinstance(items, jax.core.Tracer):
+            items = np.asarray(items)
+            if len(beyond := items[(items >= len(rows)) | (items < -len(rows))]):
+                kind, other = ("graph", "node") if self.classifies_graphs else ("node", "graph")
+                raise InputError(
+                    f"an item is {beyond[0]}, but the network classifies {kind}s, and was given "
+                    f"{len(rows):,}, padding included; if the items are {other}s, build it with "
+                    f"classifies_graphs={not self.classifies_graphs}"
+                )
+        return jnp.asarray(rows).at[items].get(mode="fill", fill_value=np.nan)
+
     def _outputs(
         self,
         params: Params,
@@ -110,6 +127,6 @@ class Classifier(ABC):
             layers = layers if self.classifies_graphs else jax.lax.stop_gradient(layers)
             pooled = graph_embeddings(layers, graph, nodes, plan)
         states: Any = pooled if self.classifies_graphs else nodes
-        states = states if items is None else states[items]
+        states = self._of_items(states, items)
         states = states if dropout is None else dropout.apply(self.hops, states)
         return Outputs(nodes, pooled, dense(params["head"], states), known_classes(params))

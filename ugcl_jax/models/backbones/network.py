@@ -138,7 +138,10 @@ class Network(Classifier):
         items: jax.Array | None = None,
         plan: Plan | None = None,
     ) -> Outputs:
-        """Outputs for (K,) `items`; by default for every graph or node, padding too. Jittable."""
+        """Outputs for (K,) `items`; by default for every graph or node, padding too. Jittable.
+
+        An item beyond the graphs, or the nodes, is an error. If it is traced, its logits are NaN.
+        """
         nodes = self._run(params, "__call__", graph, plan, self.in_step)
         return self._outputs(params, graph, nodes, items, plan, self.in_step)
 

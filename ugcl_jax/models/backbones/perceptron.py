@@ -39,7 +39,7 @@ class Perceptron(Classifier):
         plan: Plan | None = None,
     ) -> Outputs:
         outputs = self.of_rows(params, graph.nodes)
-        return outputs if items is None else outputs._replace(logits=outputs.logits[items])
+        return outputs._replace(logits=self._of_items(outputs.logits, items))
 
     def of_rows(self, params: Params, rows: jax.Array) -> Outputs:
         """Outputs for (K, D) `rows`. Jittable."""
