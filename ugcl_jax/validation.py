@@ -1,15 +1,35 @@
-"""Turns pydantic's reports into one-line errors."""
+"""Tables of options, and one-line errors in place of pydantic's reports."""
 
 import re
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
 from ugcl_jax.errors import InputError
 
 Model = TypeVar("Model", bound=BaseModel)
+
+
+class Options(BaseModel):
+    """A table that users fill in Python. It takes arrays' values, and a mistake is one line."""
+
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise _one_line(error, type(self), values) from None
+
+    # Or pydantic would validate through it, and `validated` could not name a key's table.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_arrays(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {key: _in_python(value) for key, value in values.items()}
 
 
 def validated(model: type[Model], values: Mapping[str, Any], table: str = "") -> Model:
@@ -17,16 +37,7 @@ def validated(model: type[Model], values: Mapping[str, Any], table: str = "") ->
     try:
         return model.model_validate(dict(values))
     except ValidationError as error:
-        faults = error.errors()
-        name = str(faults[0]["loc"][0])
-        key = f"{table}.{name}" if table else name
-        if faults[0]["type"] == "extra_forbidden":
-            raise unknown_key(key, name, model.model_fields) from None
-        if faults[0]["type"] == "missing":
-            raise InputError(f"the key {key} is missing; add it") from None
-        demands = [_plain(fault["msg"]) for fault in faults if fault["loc"][0] == name]
-        demand = " or ".join(dict.fromkeys(demands)).replace(" or should be", " or")
-        raise InputError(f"{key} is {values.get(name)!r}, but {demand}") from None
+        raise _one_line(error, model, values, table) from None
 
 
 def unknown_key(key: str, name: str, known: Iterable[str]) -> InputError:
@@ -37,7 +48,31 @@ def unknown_key(key: str, name: str, known: Iterable[str]) -> InputError:
     return InputError(f"unknown key {key!r}; {hint}")
 
 
+def _one_line(
+    error: ValidationError, model: type[BaseModel], values: Mapping[str, Any], table: str = ""
+) -> InputError:
+    faults = error.errors()
+    if not faults[0]["loc"]:  # A user's check of several keys together.
+        return InputError(_plain(faults[0]["msg"]))
+    name = str(faults[0]["loc"][0])
+    key = f"{table}.{name}" if table else name
+    if faults[0]["type"] == "extra_forbidden":
+        return unknown_key(key, name, model.model_fields)
+    if faults[0]["type"] == "missing":
+        return InputError(f"the key {key} is missing; add it")
+    demands = [_plain(fault["msg"]) for fault in faults if fault["loc"][0] == name]
+    demand = " or ".join(dict.fromkeys(demands)).replace(" or should be", " or")
+    return InputError(f"{key} is {_in_python(values.get(name))!r}, but {demand}")
+
+
+def _in_python(value: Any) -> Any:
+    """`value` with Python's numbers and lists in place of NumPy's and JAX's."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_in_python, value))
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _plain(demand: str) -> str:
     """Pydantic's demand without its subject, and with TOML's words for Python's."""
-    demand = re.sub(r"^\w+ (?=should)| after validation.*", "", demand)
+    demand = re.sub(r"^Value error, |^\w+ (?=should)| after validation.*", "", demand)
     return demand.replace("a valid tuple", "a list").replace("a valid dictionary", "a table")

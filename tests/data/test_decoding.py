@@ -1,5 +1,4 @@
 import pytest
-from pydantic import ValidationError
 
 from ugcl_jax.data.decoding import decoded
 from ugcl_jax.data.load import load
@@ -35,7 +34,7 @@ def test_any_other_encoding_can_be_named(tmp_path):
     with pytest.raises(InputError, match="not text in utf8"):
         load(path, ReadOptions(encoding="utf8"))
     for name in ("klingon", "hex"):
-        with pytest.raises(ValidationError, match="no text encoding"):
+        with pytest.raises(InputError, match="no text encoding"):
             ReadOptions(encoding=name)
 
 

@@ -2,14 +2,9 @@
 
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    PositiveInt,
-    PrivateAttr,
-)
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, PositiveInt, PrivateAttr
+
+from ugcl_jax.validation import Options
 
 
 def _as_headers(given: Any) -> Any:
@@ -54,7 +49,7 @@ class Earlier(NamedTuple):
     unused: tuple[str, ...] | None = None
 
 
-class ReadOptions(BaseModel):
+class ReadOptions(Options):
     """Options of every reader; each takes those that concern it.
 
     Attributes:

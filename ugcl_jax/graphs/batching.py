@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
+from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.collection import DESCRIPTORS, GraphSet, csr
 from ugcl_jax.graphs.indexing import offsets_of, ranges, take_rows
 from ugcl_jax.graphs.padded import GraphsTuple, Plan
@@ -261,14 +262,21 @@ def _small_shape(load: np.ndarray, most: int) -> Shape | None:
     return next((shape for shape in shapes if (load + np.array([1, 0, 0]) <= shape).all()), None)
 
 
-def to_graphs_tuple(graphs: GraphSet) -> GraphsTuple:
+def to_graphs_tuple(graphs: Any) -> GraphsTuple:
     """All of `graphs` as one padded GraphsTuple with dense features, in a bucketed shape.
+
+    A task or a dataset stands for its own `graphs`.
 
     Its `edges` are the (E,) weights. Where the data says more of its edges, they are a dict of
     "weight", (E,) "kind" and (E, D) "features"; `edge_weights` and `edge_features` read both forms.
     Its `globals` are None or a dict: of (G, D) "descriptors" for molecules, and of a "timeline"
     for dynamic graphs.
     """
+    graphs = getattr(graphs, "graphs", graphs)
+    if not isinstance(graphs, GraphSet):
+        raise InputError(
+            f"to_graphs_tuple takes a task, a dataset or its graphs, but got {type(graphs).__name__}"
+        )
     if sparse.issparse(graphs.features):
         graphs = replace(graphs, features=graphs.features.toarray())  # type: ignore[union-attr]
     shape = shape_for(graph_loads(graphs).sum(axis=0))

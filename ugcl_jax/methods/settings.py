@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
-    BaseModel,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -22,6 +21,7 @@ from pydantic import (
 )
 
 from ugcl_jax.graphs.collection import Scenario
+from ugcl_jax.validation import Options
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -56,7 +56,7 @@ NONE = "none"
 """How TOML, which has no null, spells a setting that is None."""
 
 
-class Part(BaseModel):
+class Part(Options):
     """The settings of one part of a learner."""
 
     model_config = ConfigDict(

@@ -5,19 +5,20 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import ConfigDict, Field, PositiveInt
 
 from ugcl_jax.data.dataset import Dataset
 from ugcl_jax.data.labels import natural_order
 from ugcl_jax.data.streams.rules import STREAM_RULES, EdgeMode, StreamRules, TaskClasses
 from ugcl_jax.data.streams.splits import PARTS, TRAIN
 from ugcl_jax.graphs.collection import Items, among
+from ugcl_jax.validation import Options
 
 Share = Annotated[float, Field(ge=0, lt=0.5)]
 Metric = Literal["macro-accuracy", "accuracy", "micro-f1", "roc-auc", "rmse", "average-precision"]
 
 
-class StreamOptions(BaseModel):
+class StreamOptions(Options):
     """The `[stream]` table of a config; `docs/configuration.md` explains each key."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
