@@ -118,6 +118,13 @@ class Dataset:
     unused: tuple[str, ...] = field(default=(), repr=False)
     decimal_marks: frozenset[str] = field(default=frozenset(), repr=False)
 
+    def __post_init__(self) -> None:
+        # `dataclasses.replace` is how users bring these, and often as numbers.
+        for name in ("labels", "task"):
+            cells = getattr(self, name)
+            if cells is not None and not _is_text(cells):
+                object.__setattr__(self, name, _as_text(cells))
+
     def __len__(self) -> int:
         return len(self.labels)
 
@@ -134,7 +141,7 @@ class Dataset:
         """
         columns = {}
         for name, values in targets.items():
-            cells = np.array([as_name(as_cell(value)) for value in values], object)
+            cells = _as_text(values)
             if len(cells) == len(self) + len(self.unreadable) >= self.rows.max(initial=0):
                 cells = cells[self.rows - 1]
             if len(cells) != len(self) or not str(name):
@@ -193,3 +200,13 @@ class Dataset:
         """`keys` identify the nodes, unless the items are graphs."""
         keys = item_rules(self.scenario).per_item(per_graph=None, per_node=self.keys)
         return None if keys is None else text_hashes(keys)[np.argsort(self._index)]
+
+
+def _is_text(cells: Any) -> bool:
+    """Judged by the first cell, as datasets are copied often."""
+    is_objects = isinstance(cells, np.ndarray) and cells.dtype == object
+    return is_objects and all(isinstance(cell, str) for cell in cells[:1])
+
+
+def _as_text(values: Iterable[object]) -> np.ndarray:
+    return np.array([as_name(as_cell(value)) for value in values], object)

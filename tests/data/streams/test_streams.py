@@ -150,3 +150,47 @@ def test_receipts_are_dealt_to_tasks_and_tested_without_classes_to_come():
 def test_dates_that_cannot_order_the_tasks_get_a_warning(date):
     with pytest.warns(UgclWarning, match="in order of first appearance"):
         make_stream(labelled({"a": 8, "b": 8}, task=[date.format(2), date.format(1)] * 8))
+
+
+def in_tasks(*tasks):
+    """A dataset with so many items of each class in each task."""
+    cells = [(c, at) for at, counts in enumerate(tasks) for c in counts for _ in range(counts[c])]
+    labels, task = zip(*cells, strict=True)
+    return replace(labelled({"a": len(cells)}), labels=labels, task=np.array(task))
+
+
+def test_strays_are_taught_but_decide_no_score():
+    dataset = in_tasks({"a": 40, "b": 40, "c": 9, "x": 8}, {"a": 9, "c": 40, "d": 40, "x": 8})
+    with pytest.warns(UgclWarning, match="blurry"):
+        stream = make_stream(dataset, StreamOptions(test_share=0.45))
+    items, masks = stream.scored(1)
+    assert stream.task_classes == (("a", "b", "x"), ("c", "d", "x"))
+    assert [set(items.labels[mask]) for mask in masks] == [set("abx"), set("cdx")]
+    assert [set(stream.task(number).labels) for number in range(2)] == [set("abcx"), set("acdx")]
+    assert stream.protocol()["classes_dropped"] == {}
+
+
+@pytest.mark.parametrize(
+    "tasks",
+    [
+        [{"a": 20, "b": 5}, {"c": 20}],
+        [{"a": 99, "b": 3}, {"a": 80, "b": 20}],
+        [{"a": 90, "b": 90}, {"a": 5, "b": 5}],
+        [{"a": 60, "b": 40}, {"a": 40, "b": 60}],
+        [{"a": 20, "b": 20}, {"a": 10, "b": 10, "c": 20}],
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_tasks_that_are_not_blurry_are_scored_on_all_their_classes(tasks):
+    stream = make_stream(in_tasks(*tasks))
+    assert stream.task_classes == tuple(map(tuple, tasks))
+    assert len(stream.scored(1)[0]) == np.sum(stream.parts == "test")
+
+
+@pytest.mark.parametrize("kind", [int, float, object, str])
+def test_tasks_and_labels_may_be_given_as_numbers(kind):
+    labels, task = (np.repeat(each, 8).astype(kind) for each in ([3, 4, 1, 2], [10, 10, 9, 9]))
+    dataset = replace(labelled({"a": 32}), labels=labels, task=task)
+    assert make_stream(dataset).task_classes == (("1", "2"), ("3", "4"))
+    with pytest.raises(InputError, match="32 items, but a task for 31"):
+        make_stream(replace(dataset, task=task[1:]))

@@ -31,6 +31,9 @@ from ugcl_jax.graphs.indexing import offsets_of
 from ugcl_jax.graphs.labels import joined_labels
 
 GIVEN_VALID_SHARE = 0.2
+OWN_SHARE = 2 / 3
+"""Tasks are blurry only if more of each one's items are of classes that are at home in it."""
+
 # Such as 31/01/2024 or 1 Mar 24, in which the order of day and month, or the language, is open.
 _LOCAL_DATE = re.compile(r"(\d{1,4}[-./ ]\w{1,9}|\w{3,9} \d\d?,?)[-./ ]\d{1,4}( [\d:]+)?")
 
@@ -87,6 +90,7 @@ def _of_classes(dataset: Dataset, options: StreamOptions, seed: int, fold: int) 
         stages = rules.deal(dataset, task_classes, parts == TRAIN, seed)
     else:
         task_classes, stages = _given_tasks(dataset, used, classes)
+        task_classes = _without_strays(dataset, task_classes, stages)
     return Stream(dataset, options, task_classes, parts, stages, note)
 
 
@@ -194,6 +198,11 @@ def _given_tasks(
     dataset: Dataset, used: np.ndarray, classes: list[str]
 ) -> tuple[TaskClasses, np.ndarray]:
     assert dataset.task is not None
+    if len(dataset.task) != len(dataset):
+        raise InputError(
+            f"{dataset.name} has {len(dataset):,} items, but a task for {len(dataset.task):,}; "
+            "give one for each"
+        )
     if (blank := used & (dataset.task == "")).any():
         raise InputError(
             f"{dataset.name}, row {dataset.rows[blank][0]}: a label but no task; fill it in"
@@ -217,6 +226,28 @@ def _given_tasks(
     stages[~used & (dataset.labels != "")] = len(taught)
     present = [set(dataset.labels[stages == number]) for number in range(len(taught))]
     return tuple(tuple(c for c in classes if c in labels) for labels in present), stages
+
+
+def _without_strays(dataset: Dataset, tasks: TaskClasses, stages: np.ndarray) -> TaskClasses:
+    """If `tasks` are blurry, each one's classes without those that are at home in another.
+
+    A class is at home in the task that has over half of its items. Tasks that share their classes,
+    however unevenly, are not all made up of classes at home, and so stay as they are.
+    """
+    counts = Counter(zip(stages.tolist(), dataset.labels.tolist(), strict=True))
+    sizes = [{name: counts[at, name] for name in names} for at, names in enumerate(tasks)]
+    totals = sum(map(Counter, sizes), Counter[str]())
+    homes = {c: at for at, own in enumerate(sizes) for c in own if 2 * own[c] > totals[c]}
+    for at, own in enumerate(sizes):
+        if sum(own[c] for c in own if homes.get(c) == at) <= OWN_SHARE * sum(own.values()):
+            return tasks
+    kept = tuple(tuple(c for c in own if homes.get(c, at) == at) for at, own in enumerate(sizes))
+    if kept != tasks:
+        notify(
+            f"{dataset.name}: the tasks are blurry, so each trains on all its items, but is "
+            "scored without those whose class lies mostly in another task"
+        )
+    return kept
 
 
 def _split(

@@ -54,7 +54,7 @@ class StreamRules:
         number: int,
     ) -> np.ndarray:
         """(K,) true for the `held_out` items that score task `number`, after the tasks `seen`."""
-        return held_out & (stages == number)
+        return held_out & (stages == number) & among(dataset.labels, seen[number] + self.background)
 
     def edge_mode(self, edges: EdgeMode) -> EdgeMode | None:
         """`edges`, if that option has a say."""

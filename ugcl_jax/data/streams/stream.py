@@ -45,7 +45,7 @@ class Stream:
     Attributes:
         dataset: all the data; a learner gets only what `task` returns.
         options: how it was cut.
-        task_classes: each task's classes, without the background.
+        task_classes: each task's classes, without the background and a blurry task's strays.
         parts: (K,) "train", "valid", "test", or empty for an item that is not used.
         stages: (K,) the task that an item trains or tests; -1 if unlabelled, T if left out.
         split_note: how the parts were made.
@@ -122,8 +122,10 @@ class Stream:
         return STREAM_RULES[self.dataset.scenario]
 
     def _training(self, number: int) -> np.ndarray:
-        taught = self.task_classes[number] + self._rules.background
-        return (self.parts == TRAIN) & (self.stages == number) & among(self.dataset.labels, taught)
+        # A task that the data gives teaches its strays too.
+        tasks = self.task_classes if self.dataset.task is not None else [self.task_classes[number]]
+        taught = among(self.dataset.labels, tuple(set(self._rules.background).union(*tasks)))
+        return (self.parts == TRAIN) & (self.stages == number) & taught
 
     def _scored(self, number: int, stage: int) -> np.ndarray:
         held_out, seen = self.parts == self.options.score_on, self.task_classes[: stage + 1]
