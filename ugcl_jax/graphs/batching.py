@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import replace
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -274,9 +274,8 @@ def to_graphs_tuple(graphs: Any) -> GraphsTuple:
     """
     graphs = getattr(graphs, "graphs", graphs)
     if not isinstance(graphs, GraphSet):
-        raise InputError(
-            f"to_graphs_tuple takes a task, a dataset or its graphs, but got {type(graphs).__name__}"
-        )
+        kind = type(graphs).__name__
+        raise InputError(f"to_graphs_tuple takes a task, a dataset or its graphs, but got {kind}")
     if sparse.issparse(graphs.features):
         graphs = replace(graphs, features=graphs.features.toarray())  # type: ignore[union-attr]
     shape = shape_for(graph_loads(graphs).sum(axis=0))

@@ -20,7 +20,7 @@ class Dropout(NamedTuple):
     rate: Any
 
     def apply(self, place: int, values: jax.Array) -> jax.Array:
-        """(N, H) `values` / (1 - rate), each zero with the chance `rate`, drawn for each `place`."""
+        """(N, H) `values` / (1 - rate), or zero with the chance `rate`, drawn anew by `place`."""
         draws = jax.random.uniform(jax.random.fold_in(self.key, place), values.shape, jnp.float32)
         return jnp.where(draws >= self.rate, values / (1 - self.rate), 0).astype(values.dtype)
 
