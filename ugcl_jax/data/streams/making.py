@@ -49,6 +49,11 @@ def make_stream(
     With named targets, each is a task. With the metric "rmse", labels are numbers. Options that
     are not given come from the published protocol, if the dataset has one.
     """
+    if dataset.task is not None and len(dataset.task) != len(dataset):
+        raise InputError(
+            f"{dataset.name} has {len(dataset):,} items, but a task for {len(dataset.task):,}; "
+            "give one for each"
+        )
     given = {} if options is None else options.model_dump(exclude_unset=True)
     options = StreamOptions(**{**dataset.protocol, **given})
     make = (
@@ -198,11 +203,6 @@ def _given_tasks(
     dataset: Dataset, used: np.ndarray, classes: list[str]
 ) -> tuple[TaskClasses, np.ndarray]:
     assert dataset.task is not None
-    if len(dataset.task) != len(dataset):
-        raise InputError(
-            f"{dataset.name} has {len(dataset):,} items, but a task for {len(dataset.task):,}; "
-            "give one for each"
-        )
     if (blank := used & (dataset.task == "")).any():
         raise InputError(
             f"{dataset.name}, row {dataset.rows[blank][0]}: a label but no task; fill it in"
