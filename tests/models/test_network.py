@@ -153,7 +153,7 @@ def test_an_item_out_of_range_is_refused_or_under_jit_gives_nan(of_graphs, count
 def test_the_output_layer_grows_and_keeps_what_it_learnt():
     small = random_params(Network(width=8), classes=30)
     assert with_classes(small, 32)["head"]["bias"].shape == (32,)
-    head = with_classes(small, 33)["head"]
+    head = with_classes(small, np.int64(33))["head"]
     assert head["known"].tolist() == [1] * 33 + [0] * 31
     np.testing.assert_array_equal(head["kernel"][:, :32], small["head"]["kernel"])
 

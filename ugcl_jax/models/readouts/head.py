@@ -58,7 +58,7 @@ def known_classes(params: Params) -> Any:
 
 def capacity_for(count: int) -> int:
     """The slots of an output layer for `count` classes."""
-    return max(LEAST_CAPACITY, 1 << (count - 1).bit_length())
+    return max(LEAST_CAPACITY, 1 << int(count - 1).bit_length())
 
 
 def with_classes(params: Params, count: int) -> Params:
