@@ -112,24 +112,22 @@ def test_a_finished_run_gives_the_same_report(folder, ugcl, tmp_path):
 
 
 def test_a_run_from_before_dropout_pools_only_with_runs_without_it(tmp_path):
-    folder = SAVED / "format-2" / "finished"
-    results = json.loads((folder / "results.json").read_text())
-    label, method = next((k, m) for k, m in results["methods"].items() if "width" in m["settings"])
-    for seed, rate in enumerate((0.0, 0.5), 7):
-        later = method | {"runs": [method["runs"][0] | {"seed": seed}]}
-        later["settings"] = method["settings"] | {"dropout": rate}
+    results = json.loads((SAVED / "format-2" / "finished" / "results.json").read_text())
+    label, method = next(iter(results["methods"].items()))
+    for seed, added in enumerate(({}, {"dropout": 0.0}, {"dropout": 0.5})):
+        own = {"runs": [method["runs"][0] | {"seed": seed}], "settings": {"width": 64} | added}
         (tmp_path / str(seed)).mkdir()
-        content = json.dumps(results | {"methods": {label: later}})
+        content = json.dumps(results | {"methods": {label: method | own}})
         (tmp_path / str(seed) / "results.json").write_text(content)
-    (comparison,) = read_comparisons([folder, tmp_path])
-    found = {m.label: len(m.runs) for m in comparison.methods.values() if "width" in m.effective}
-    assert found == {f"{label} (dropout=0)": 3, f"{label} (dropout=0.5)": 1}
+    (comparison,) = read_comparisons([tmp_path])
+    found = {method.label: len(method.runs) for method in comparison.methods.values()}
+    assert found == {f"{label} (dropout=0)": 2, f"{label} (dropout=0.5)": 1}
 
 
 def test_settings_of_speed_may_change_and_are_not_saved(ugcl, tmp_path):
     data, model = SAVED / "format-2" / "data" / "molecules.csv", tmp_path / "model"
     speed = "--set", "shapes=one", "--set", "parallel_runs=2"
-    assert ugcl("learn", model, data, "--method", "majority", *speed).status == 0
+    assert ugcl("learn", model, data, "--method", "gesn-slda", *speed).status == 0
     assert ugcl("learn", model, data, "--set", "shapes=buckets").status == 0
     assert ugcl("learn", tmp_path / "other", data, "--like", model, *speed).status == 0
     for folder in (model, tmp_path / "other"):
