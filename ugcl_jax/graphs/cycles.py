@@ -28,10 +28,11 @@ def cycle_counts(
         largest: the most nodes of a graph in which cycles are counted.
     """
     owners, links = node_owners(graph, plan), adjacency(graph, plan)
-    links = replace(links, values=((links.values != 0) & (links.rows != links.columns)) * 1.0)
+    is_link, dtype = (links.values != 0) & (links.rows != links.columns), links.values.dtype
+    links = replace(links, values=is_link.astype(dtype))
     degrees = row_sums(links)[:, None]
     # Column j follows walks from the node whose slot is j modulo the width: one in each graph.
-    zero = jax.nn.one_hot(jnp.arange(len(owners)) % largest, largest)
+    zero = jax.nn.one_hot(jnp.arange(len(owners)) % largest, largest, dtype=dtype)
     one = multiply(links, zero)
     two = multiply(links, one) - degrees * zero
     three = multiply(links, two) - (degrees - 1) * one

@@ -106,6 +106,14 @@ def node_mask(graph: GraphsTuple) -> jax.Array:
     return graph_mask(graph)[node_owners(graph)]
 
 
+def float_type(graph: GraphsTuple, *others: Any) -> np.dtype:
+    """The widest float among the node features and `others`, whether or not JAX has float64 on.
+
+    It is at least float32, since a sum of ones in bfloat16 stops growing at 256.
+    """
+    return jnp.result_type(np.float32, *jax.tree.leaves((graph.nodes, others)))
+
+
 def edge_weights(graph: GraphsTuple) -> jax.Array:
     """(E,) `graph.edges` if it has one value an edge, or its entry "weight"; otherwise ones.
 
@@ -114,8 +122,8 @@ def edge_weights(graph: GraphsTuple) -> jax.Array:
     weights = graph.edges.get("weight") if isinstance(graph.edges, dict) else graph.edges
     count = len(graph.senders)
     if weights is None or weights.shape not in ((count,), (count, 1)):
-        return jnp.ones(count)
-    return jnp.asarray(weights, float).reshape(count)
+        return jnp.ones(count, float_type(graph))
+    return jnp.asarray(weights, float_type(graph, weights)).reshape(count)
 
 
 def edge_features(graph: GraphsTuple) -> jax.Array:
@@ -127,8 +135,8 @@ def edge_features(graph: GraphsTuple) -> jax.Array:
         features = graph.edges.get("features")
     else:
         features = graph.edges if np.shape(graph.edges)[1:] > (1,) else None
-    count = len(graph.senders)
-    return jnp.zeros((count, 0)) if features is None else jnp.asarray(features, float)
+    shape, dtype = (len(graph.senders), 0), float_type(graph, features)
+    return jnp.zeros(shape, dtype) if features is None else jnp.asarray(features, dtype)
 
 
 def dense_nodes(graph: GraphsTuple) -> GraphsTuple:

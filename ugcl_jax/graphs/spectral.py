@@ -40,7 +40,8 @@ def spectral_radius(
     owners, graphs = node_owners(graph, plan), len(graph.n_node)
     links = adjacency(graph, plan)
     links = replace(links, values=jnp.abs(links.values))
-    counts = jnp.ones(node_count(graph)) if counts is None else counts
+    ones = jnp.ones(node_count(graph), links.values.dtype)
+    counts = ones if counts is None else counts.astype(ones.dtype)
     # An edge of a quotient graph may stand for several; its ends' counts give the least number.
     merged = jnp.maximum(counts[links.columns] / jnp.maximum(counts[links.rows], 1), 1)
     floors = jnp.maximum(jax.ops.segment_max(links.values / merged, owners[links.rows], graphs), 0)
@@ -62,7 +63,7 @@ def spectral_radius(
         moving = jnp.abs(latest - estimates) > TOLERANCE * jnp.abs(latest)
         return vector / norms[owners, None], latest, moving, step + 1
 
-    start = jnp.ones((len(owners), 1)), jnp.zeros(graphs), jnp.ones(graphs, bool), jnp.array(0)
+    start = ones[:, None], jnp.zeros_like(floors), jnp.ones(graphs, bool), jnp.array(0)
     end = jax.lax.while_loop(lambda c: c[2].any() & (c[3] < MAX_STEPS), advance, start)
     return jnp.maximum(end[1], floors)
 

@@ -10,7 +10,7 @@ import numpy as np
 from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.events import Changes, Events
 from ugcl_jax.graphs.indexing import offsets_of, ranks_within
-from ugcl_jax.graphs.padded import GraphsTuple, edge_weights, node_count, node_owners
+from ugcl_jax.graphs.padded import GraphsTuple, edge_weights, float_type, node_count, node_owners
 
 TIMELINE = "timeline"
 """The key of a `Timeline` in a GraphsTuple's `globals`."""
@@ -117,7 +117,7 @@ def scan_steps(
         events, new = rows
         inputs = inputs.at[events.nodes].set(new, mode="drop")
         said = say(*jax.tree.map(lambda part: part[events.senders], (inputs, carry)))
-        heard = heard.at[events.receivers].add(events.weights[:, None] * said)
+        heard = heard.at[events.receivers].add((events.weights[:, None] * said).astype(heard.dtype))
         is_touched = is_touched.at[events.receivers].max(events.weights != 0)
         pending = heard, is_touched.at[events.nodes].set(True, mode="drop")
 
@@ -145,9 +145,9 @@ def timeline_in(graph: GraphsTuple) -> Timeline:
     """The one that `graph` carries, or else `STILL_STEPS` with all its edges. Jittable."""
     if (timeline := carried_timeline(graph)) is not None:
         return timeline
-    none, every = jnp.zeros(0, int), jnp.ones(len(graph.n_node))
+    none, every = jnp.zeros(0, jnp.int32), jnp.ones(len(graph.n_node), float_type(graph))
     contacts = graph.senders, graph.receivers, edge_weights(graph)
-    row = *contacts, none, jnp.zeros((0, graph.nodes.shape[1])), every > 0, every
+    row = *contacts, none, jnp.zeros((0, graph.nodes.shape[1]), every.dtype), every > 0, every
     return Timeline(*(jnp.broadcast_to(part, (STILL_STEPS, *part.shape)) for part in row))
 
 

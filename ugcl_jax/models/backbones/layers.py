@@ -49,7 +49,7 @@ def gcn_of_projection(
     """
     dense = layer["Dense_0"]
     mixed = propagate(block, features, degrees)
-    mixed_ones = propagate(block, jnp.ones((len(features), 1)), degrees)
+    mixed_ones = propagate(block, jnp.ones((len(features), 1), mixed.dtype), degrees)
     offsets = mixed_ones * (bias @ dense["kernel"]) + dense["bias"]
     return nn.relu(mixed @ (kernel @ dense["kernel"]) + offsets)
 
@@ -152,7 +152,7 @@ class GINELayer(GINLayer):
 
     def gathered(self, block: SparseMatrix, states: jax.Array, edges: Any) -> jax.Array:
         count = len(block.values)
-        edges = jnp.zeros((count, 0)) if edges is None else edges
+        edges = jnp.zeros((count, 0), states.dtype) if edges is None else edges
         shape = edges.shape[1], states.shape[1]
         known: Any = self.get_variable("params", "edge_kernel")
         if known is not None and known.shape != shape:

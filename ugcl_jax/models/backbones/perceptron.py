@@ -6,7 +6,7 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from ugcl_jax.graphs.padded import GraphsTuple, Plan
+from ugcl_jax.graphs.padded import GraphsTuple, Plan, float_type
 from ugcl_jax.models.backbones.classifier import Classifier
 from ugcl_jax.models.params import Params, dense, dense_shapes, glorot
 from ugcl_jax.models.readouts.head import Outputs, empty_head, known_classes
@@ -47,4 +47,4 @@ class Perceptron(Classifier):
         return Outputs(states, None, dense(params["head"], states), known_classes(params))
 
     def attention(self, params: Params, graph: GraphsTuple, plan: Plan | None = None) -> jax.Array:
-        return jnp.zeros((len(graph.senders), 1))
+        return jnp.zeros((len(graph.senders), 1), float_type(graph))

@@ -74,7 +74,7 @@ def pooled(
     """(G, H) the sum, mean or max of `states`, with each node taken `counts` times."""
     if pooling == "max":
         return max_pool(graph, states, plan)
-    counts = jnp.ones(len(states)) if counts is None else counts
+    counts = jnp.ones(len(states), states.dtype) if counts is None else counts
     sums = weighted_sum_pool(graph, states, counts, plan)
     return (
         sums if pooling == "sum" else sums / jnp.maximum(sum_pool(graph, counts[:, None], plan), 1)

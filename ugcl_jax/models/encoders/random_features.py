@@ -92,7 +92,7 @@ class GraphFeatures(FrozenEncoder):
     ) -> Encoded:
         links = adjacency(graph, plan)
         degrees = row_sums(replace(links, values=jnp.abs(links.values)))[:, None]
-        counts = jnp.ones(len(degrees)) if counts is None else counts
+        counts = jnp.ones(len(degrees), degrees.dtype) if counts is None else counts
         totals = sum_pool(graph, counts[:, None] * jnp.hstack([degrees * 0 + 1, degrees]), plan)
         cycles = cycle_counts(graph, plan, totals[:, 0], self.largest_counted)
         structure = jnp.hstack([jnp.log1p(degrees), jnp.log1p(cycles), jnp.ones_like(degrees)])
@@ -192,7 +192,7 @@ class NeighbourFeatures(FrozenEncoder):
         for kind, kernel in enumerate(params["neighbours"], 1):
             means = _normalised(replace(links, values=links.values * (kinds == kind)))
             around.append(multiply(means, lengths * project(graph.nodes, kernel)))
-        around.append(jnp.zeros((len(own), self.width % len(around))))
+        around.append(jnp.zeros((len(own), self.width % len(around)), own.dtype))
         return _rectified(params, graph, lengths * own + self.neighbour_weight * jnp.hstack(around))
 
 

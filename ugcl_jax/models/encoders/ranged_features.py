@@ -135,7 +135,7 @@ class SurroundingFeatures(NeighbourFeatures):
         nodes = _wrapped(saturated(standardised(params["ranges"], graph.nodes)), self.most_inputs)
         if len(params["of_edges"]):
             edges = saturated(_edge_inputs(params, graph))
-            sums = _incoming(graph, jnp.hstack([edges, jnp.ones((len(edges), 1))]))
+            sums = _incoming(graph, jnp.hstack([edges, jnp.ones((len(edges), 1), edges.dtype)]))
             means = sums[:, :-1] / jnp.where(sums[:, -1:] > 0, sums[:, -1:], 1)
             params = params | {"bias": params["bias"] + means @ params["of_edges"]}
         return super().apply(params, graph._replace(nodes=nodes), plan)
@@ -159,7 +159,7 @@ def _edge_inputs(params: Params, graph: GraphsTuple) -> jax.Array:
     """(E, D) standardised edge features; zeros if the graph lacks those of the first lesson."""
     features, width = edge_features(graph), len(params["of_edges"])
     if features.shape[1] != width:
-        return jnp.zeros((len(features), width))
+        return jnp.zeros((len(features), width), features.dtype)
     return standardised(params["edge_ranges"], features)
 
 

@@ -82,8 +82,8 @@ class Reservoir:
             plan: optional, for speed. The hubs that it names are updated twice a step.
 
         Returns:
-            (N, H) `states`, and (G,) each graph's `steps` and `status`: 0 for converged, 1 for out
-            of steps and 2 for not finite.
+            (N, H) `states` in the dtype of the features and weights, and (G,) each graph's `steps`
+            and `status`: 0 for converged, 1 for out of steps and 2 for not finite.
         """
         links = adjacency(graph, plan)
         radii = jnp.broadcast_to(jnp.where(radius > 0, radius, 1), len(graph.n_node))
@@ -102,10 +102,15 @@ class Reservoir:
     ) -> FixedPoint:
         """The fixed point of h = tanh(drive + links h recurrent), for each of `graph`'s graphs."""
         owners, limits = node_owners(graph, plan), (self.tolerance, self.max_steps)
+        # Half precision is too coarse to reach the tolerance, so only the result has it.
+        given = jnp.result_type(recurrent, drive)
+        working = jnp.promote_types(given, jnp.float32)
+        recurrent, drive = jnp.asarray(recurrent, working), jnp.asarray(drive, working)
+        links = replace(links, values=links.values.astype(working))
         found = self._iterate(*jax.lax.stop_gradient((recurrent, drive, links)), graph, plan)
         inputs = recurrent, drive, replace(links, ordering=None)
         states = differentiable(*limits, len(graph.n_node), found.states, owners, *inputs)
-        return found._replace(states=states)
+        return found._replace(states=states.astype(given))
 
     def _recurrent(self, rng: np.random.Generator) -> np.ndarray:
         weights = rng.uniform(-1, 1, (self.units, self.units))
@@ -145,7 +150,8 @@ class Reservoir:
             states, steps, moving = jax.lax.while_loop(unfinished, advance, start)
         broken = jax.ops.segment_max(jnp.isnan(states.sum(axis=1)) * 1, owners, count) > 0
         status = jnp.where(moving, Status.OUT_OF_STEPS, Status.CONVERGED)
-        return FixedPoint(states, steps, jnp.where(broken, Status.NOT_FINITE, status))
+        status = jnp.where(broken, Status.NOT_FINITE, status)
+        return FixedPoint(states, steps, status.astype(jnp.int32))
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ class Substructures(FrozenEncoder):
         colours = _hashed(_codes(graph.nodes, params["of_nodes"]))
         edges = edge_features(graph)
         if edges.shape[1] != len(params["of_edges"]):
-            edges = jnp.zeros((len(edges), len(params["of_edges"])))
+            edges = jnp.zeros((len(edges), len(params["of_edges"])), edges.dtype)
         kinds = _hashed(_codes(edges, params["of_edges"]))
         rounds, colours = [colours], colours + _hashed(on_cycles @ params["of_cycles"])
         for _ in range(self.radius):

@@ -47,7 +47,7 @@ def tanimoto(left: Any, right: Any) -> jax.Array:
     left, right = (side[:, ::2] << 16 | side[:, 1::2] for side in halves)
 
     def count(words: Any) -> jax.Array:
-        return jax.lax.population_count(words).sum(axis=-1)
+        return jax.lax.population_count(words).sum(axis=-1, dtype=jnp.uint32)
 
     both = jax.lax.map(lambda row: count(row & right), left)
     return both / jnp.maximum(count(left)[:, None] + count(right) - both, 1)

@@ -75,5 +75,6 @@ def _solve(scatter: Any, right: Any, shrinkage: Any, fallback: Any) -> Any:
     xp = array_module(scatter, shrinkage)
     size = xp.trace(scatter) / len(scatter)
     size = xp.where(size > 1e-12 * fallback, size, xp.where(fallback > 0, fallback, 1))
+    penalty = xp.asarray(shrinkage * size, scatter.dtype)
     # LU, since rounding can leave the matrix just short of what Cholesky needs.
-    return xp.linalg.solve(scatter + shrinkage * size * xp.eye(len(scatter)), right)
+    return xp.linalg.solve(scatter + penalty * xp.eye(len(scatter), dtype=scatter.dtype), right)

@@ -53,12 +53,13 @@ def _rows(senders: Any, receivers: Any, weights: Any, steps: Any, total: Any, co
     """(N, D) of the contacts in and out: their shares by period, spread in time and number."""
     xp, parts = array_module(weights), []
     periods, shares = PERIODS * steps // total, steps / total
+    shares = shares if xp is np else shares.astype(weights.dtype)
 
     def sums(places: Any, values: Any, size: int) -> Any:
         return (
             np.bincount(places, values, size)
             if xp is np
-            else jnp.zeros(size).at[places].add(values)
+            else jnp.zeros(size, values.dtype).at[places].add(values)
         )
 
     for nodes in (receivers, senders):

@@ -106,7 +106,8 @@ class TemporalFeatures(FrozenEncoder):
 def _rhythm(timeline: Timeline) -> jax.Array:
     """(G, 4) the mean and the spread of the log gaps, and the logs of their sum and number."""
     has_gap = timeline.gaps > 0
-    logs, count = jnp.log(jnp.where(has_gap, timeline.gaps, 1)), has_gap.sum(axis=0)
+    logs = jnp.log(jnp.where(has_gap, timeline.gaps, 1))
+    count = has_gap.sum(axis=0, dtype=logs.dtype)
     mean = logs.sum(axis=0) / jnp.maximum(count, 1)
     spread = (has_gap * jnp.abs(logs - mean)).sum(axis=0) / jnp.maximum(count, 1)
     span = jnp.log(jnp.where(count > 0, timeline.gaps.sum(axis=0), 1))
@@ -135,7 +136,7 @@ def _activity(
         return _Node(now.inputs, now.heard, trace, node.steps + 1, sums)
 
     def zeros(width: int) -> jax.Array:
-        return jnp.zeros((node_count(graph), width))
+        return jnp.zeros((node_count(graph), width), first.dtype)
 
     silence = zeros(first.shape[1] + 2)
     start = _Node(first, silence, silence, zeros(1), zeros(len(params["bias"]) + 1))

@@ -108,14 +108,16 @@ class DynamicReservoir:
                 drive = layers[-1] @ params["between"][at - 1] if at else moment.inputs
                 new = jnp.tanh(drive + heard[:, at] @ params["recurrent"][at])
                 layers.append(leak * new + (1 - leak) * states[:, at])
-            return jnp.stack(layers, axis=1)
+            return jnp.stack(layers, axis=1).astype(states.dtype)
 
         with jax.default_matmul_precision("float32"):
             if state is None:
                 first = graph.nodes if timeline.initial is None else timeline.initial
-                zeros = jnp.zeros((node_count(graph), depth, units))
-                state = DynamicState(zeros, project(first, params["input"]))
-            changed = timeline.features @ params["input"]
+                drive = project(first, params["input"])
+                state = DynamicState(
+                    jnp.zeros((node_count(graph), depth, units), drive.dtype), drive
+                )
+            changed = (timeline.features @ params["input"]).astype(state.drive.dtype)
             given = state.drive, changed, say, advance, state.states
             drive, states = scan_steps(graph, timeline, *given)
         return DynamicState(states, drive)
