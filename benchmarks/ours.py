@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from ugcl_jax.methods.memory.buffer import BalancedBuffer
 
 import ugcl_jax as ugcl
 from ugcl_jax.experiments.config.reading import read_config
@@ -17,7 +18,6 @@ from ugcl_jax.graphs.devices import mesh_of
 from ugcl_jax.graphs.spectral import largest_radius
 from ugcl_jax.methods.builtin import RECIPES
 from ugcl_jax.methods.contract import Purpose, generator
-from ugcl_jax.methods.memory.buffer import BalancedBuffer
 from ugcl_jax.methods.targets import CLASSES
 from ugcl_jax.models.encoders.embedding import encode
 from ugcl_jax.models.encoders.reservoir_encoder import ReservoirEncoder

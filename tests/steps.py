@@ -6,16 +6,16 @@ from functools import partial
 import jax
 import numpy as np
 from generated import QUICK, easy_dataset
-
-import ugcl_jax as ugcl
-from ugcl_jax.graphs.devices import mesh_of, place, whole
-from ugcl_jax.graphs.units import UNITS
-from ugcl_jax.methods.gradient import terms
 from ugcl_jax.methods.gradient.branches import Setup, Stage, task_sources, with_teacher_outputs
 from ugcl_jax.methods.gradient.layout import ParameterLayout
 from ugcl_jax.methods.gradient.step import Step, step_loss
 from ugcl_jax.methods.gradient.training import with_transforms
 from ugcl_jax.methods.memory.buffer import BalancedBuffer
+
+import ugcl_jax as ugcl
+from ugcl_jax.graphs.devices import mesh_of, place, whole
+from ugcl_jax.graphs.units import UNITS
+from ugcl_jax.methods.gradient import terms
 from ugcl_jax.methods.targets import ClassMasks
 from ugcl_jax.models.backbones.custom import as_classifier
 

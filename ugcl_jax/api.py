@@ -15,6 +15,7 @@ from ugcl_jax.data.streams.stream import Stream, StreamOptions
 from ugcl_jax.errors import InputError, TrainingError, UgclWarning
 from ugcl_jax.estimator.model import Model
 from ugcl_jax.estimator.predictions import Predictions
+from ugcl_jax.experiments.algorithms import make_algorithm, on_device
 from ugcl_jax.experiments.run.loop import Run, run_stream
 from ugcl_jax.graphs.batching import to_graphs_tuple
 from ugcl_jax.graphs.collection import Items
@@ -31,23 +32,12 @@ from ugcl_jax.graphs.spectral import spectral_radius, step_norm
 from ugcl_jax.graphs.timeline import Timeline
 from ugcl_jax.methods.contract import Learner, State
 from ugcl_jax.methods.exact import closed_form
-from ugcl_jax.methods.gradient.branches import Stage
-from ugcl_jax.methods.gradient.losses import (
-    cosine_loss,
-    cross_entropy,
-    distillation_loss,
-    global_structure_loss,
-    local_structure_loss,
-    sample_nodes,
-)
+from ugcl_jax.methods.gradient.memory import balanced_buffer
 from ugcl_jax.methods.gradient.readout import trained_readout
-from ugcl_jax.methods.gradient.step import Step
 from ugcl_jax.methods.gradient.strategies.named import make_strategy
 from ugcl_jax.methods.gradient.strategies.replay import replay_strategy
-from ugcl_jax.methods.gradient.strategy import Strategy, chain
-from ugcl_jax.methods.gradient.terms import Term
+from ugcl_jax.methods.gradient.strategy import Stage, Strategy, Transform, chain
 from ugcl_jax.methods.gradient.trained import trained
-from ugcl_jax.methods.gradient.training import Transform
 from ugcl_jax.methods.recipe import recipe
 from ugcl_jax.methods.settings import Settings
 from ugcl_jax.models.backbones.custom import Backbone
@@ -60,3 +50,17 @@ from ugcl_jax.models.readouts.head import Outputs, with_classes
 from ugcl_jax.models.readouts.linear import lda, ridge
 from ugcl_jax.models.readouts.moments import Moments, merge_moments, moments_of, subtract_moments
 from ugcl_jax.plugins import make_learner
+from ugcl_jax.training.algorithm import Algorithm, Applied
+from ugcl_jax.training.batches import take
+from ugcl_jax.training.data import Data
+from ugcl_jax.training.hooks import Hook, Step, TaskEnd
+from ugcl_jax.training.losses import (
+    cosine_loss,
+    cross_entropy,
+    distillation_loss,
+    global_structure_loss,
+    local_structure_loss,
+    sample_nodes,
+)
+from ugcl_jax.training.terms import Term
+from ugcl_jax.training.trainer import TrainState

@@ -7,6 +7,7 @@ import pytest
 from generated import as_jraph, graph_of, random_graphs, ring, star
 from jax.test_util import check_grads
 from scipy import sparse
+from ugcl_jax.graphs.units.feeds import Schedule, item_feed
 
 import ugcl_jax as ugcl
 from ugcl_jax.graphs.batching import batches
@@ -14,7 +15,6 @@ from ugcl_jax.graphs.collection import GraphSet
 from ugcl_jax.graphs.cycles import LARGEST_COUNTED, cycle_counts
 from ugcl_jax.graphs.padded import project
 from ugcl_jax.graphs.spectral import largest_radius, radius_bounds
-from ugcl_jax.graphs.units.feeds import Schedule, item_feed
 
 SIZES = [5, 0, 1, 9, 3]
 

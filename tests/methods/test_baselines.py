@@ -11,13 +11,13 @@ from generated import QUICK, as_jraph, assert_same, easy_dataset
 from jax.flatten_util import ravel_pytree
 from scipy import optimize, special
 from scipy.sparse import csr_array
+from ugcl_jax.methods.gradient.losses import distillation_loss
+from ugcl_jax.methods.gradient.step import Step
+from ugcl_jax.methods.gradient.training import with_transforms
 
 import ugcl_jax as ugcl
 from ugcl_jax.methods.gradient import trained
-from ugcl_jax.methods.gradient.losses import distillation_loss
-from ugcl_jax.methods.gradient.step import Step
 from ugcl_jax.methods.gradient.strategies import gem
-from ugcl_jax.methods.gradient.training import with_transforms
 from ugcl_jax.models.scaler import scale_items
 
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from generated import easy_dataset, graph_of
+from ugcl_jax.methods.memory.buffer import BalancedBuffer, Everything
 
 from ugcl_jax import Items, Settings
 from ugcl_jax.graphs.collection import GraphSet
 from ugcl_jax.methods.labelling import PlainLabel
-from ugcl_jax.methods.memory.buffer import BalancedBuffer, Everything
 from ugcl_jax.methods.targets import CLASSES
 
 

@@ -9,6 +9,7 @@ import pytest
 from generated import QUICK, SCENARIOS, assert_same, easy_dataset
 from scipy.special import expit, softmax
 from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_score
+from ugcl_jax.methods.gradient.criteria import masked_binary_cross_entropy
 
 import ugcl_jax as ugcl
 from ugcl_jax import metrics
@@ -16,7 +17,6 @@ from ugcl_jax.graphs.labels import Column, joined_labels, split_labels
 from ugcl_jax.methods import checks
 from ugcl_jax.methods.builtin import RECIPES
 from ugcl_jax.methods.contract import state_bytes
-from ugcl_jax.methods.gradient.criteria import masked_binary_cross_entropy
 from ugcl_jax.methods.labelling import TargetOutputs
 from ugcl_jax.methods.targets import CLASSES
 from ugcl_jax.methods.views import sharing

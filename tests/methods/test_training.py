@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 from generated import QUICK, SCENARIOS, as_jraph, easy_dataset, random_graphs
 from steps import arguments, gradient_and_terms, second_task, step_gradient, transformed
+from ugcl_jax.methods.gradient.optimizers import optimizer_factory
 
 import ugcl_jax as ugcl
 from ugcl_jax.graphs.batching import batches
 from ugcl_jax.graphs.spectral import spectral_radius
 from ugcl_jax.methods.gradient import step, training
-from ugcl_jax.methods.gradient.optimizers import optimizer_factory
 from ugcl_jax.methods.gradient.strategies import importance
 from ugcl_jax.models.backbones import inference
 from ugcl_jax.models.encoders.random_features import (

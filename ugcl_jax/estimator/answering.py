@@ -101,16 +101,14 @@ class Answerer:
 
     def vectors(self, dataset: Dataset) -> np.ndarray:
         """(K, D) float32, in the order of `dataset`."""
-        if (additive := additive_of(self.build())) is None:
-            raise InputError(
-                f"{self.method} cannot embed: that takes an encoder that no lesson changes, and "
-                "statistics that add up, as analytic and the -slda and -ridge methods have"
-            )
+        additive = additive_of(learner := self.build())
+        if (embed := learner.embed if additive is None else additive.vectors) is None:
+            raise InputError(f"{self.method} cannot embed: it has neither a network nor an encoder")
         if not len(dataset):
             return np.zeros((0, 0), np.float32)
         items = dataset.items().unlabelled()
         self._warn_of_scale(dataset, items)
-        return np.asarray(additive.vectors(self.state, items), np.float32)
+        return np.asarray(embed(self.state, items), np.float32)
 
     def evaluated(
         self,

@@ -251,7 +251,8 @@ class Model:
     def embed(self, data: Data, *, options: ReadOptions | None = None) -> np.ndarray:
         """(K, D) float32 vectors of the items of `data`, a row for each of `predict(data).labels`.
 
-        They are those of the frozen encoder, so it takes a method whose statistics add up.
+        They are those of the frozen encoder, or what a trained network's output layer reads. The
+        latter change with each lesson.
         """
         return self._warm_answerer().vectors(self._asked(data, options))
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import replace
-from itertools import islice
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +10,8 @@ import numpy as np
 from scipy import sparse
 
 from ugcl_jax.errors import InputError
-from ugcl_jax.graphs.collection import DESCRIPTORS, GraphSet, csr
-from ugcl_jax.graphs.indexing import offsets_of, ranges, take_rows
+from ugcl_jax.graphs.collection import DESCRIPTORS, GraphSet
+from ugcl_jax.graphs.indexing import ranges, take_rows
 from ugcl_jax.graphs.padded import GraphsTuple, Plan
 from ugcl_jax.graphs.sparse import Ordering, SparseMatrix
 from ugcl_jax.graphs.timeline import with_timeline
@@ -20,13 +19,10 @@ from ugcl_jax.graphs.timeline import with_timeline
 EDGES_PER_NODE = 4
 """Least room for edges, so that most molecules and documents share one shape."""
 
+BATCH_NODES = 4096
 FEW_GRAPHS = 8
 SMALL_ROOMS = 64, 256, 512, 1024, 2048, 4096
 """The nodes in a batch of few graphs. All else follows from it, so each is compiled only once."""
-
-COARSE_ROOMS = 32, 128, 2048, 8192
-SPARE_NODE_STEPS = 50_000
-"""So many steps of a spare node take about a tenth of the time that compiling a shape does."""
 
 _LEAST_ROOM = ContextVar("least_room", default=0)
 
@@ -78,21 +74,6 @@ def shape_for(load: np.ndarray) -> Shape:
     return Shape(nodes, room(load[1], EDGES_PER_NODE), room(load[2], 1) if load[2] else 1)
 
 
-def shape_for_steps(load: np.ndarray, steps: int) -> Shape:
-    """`shape_for`, from as coarse a grid as so many `steps` can afford.
-
-    A short task then shares its program with others. The choice owes nothing to what has been
-    compiled, so that a resumed run rounds as an unbroken one does.
-    """
-    fine = shape_for(load)
-    bits = (fine.nodes - 1).bit_length()
-    coarsest = (room for room in COARSE_ROOMS if room >= fine.nodes)
-    for nodes in (*islice(coarsest, 1), 1 << (bits | 1), 1 << bits):
-        if (nodes - fine.nodes) * steps <= SPARE_NODE_STEPS and nodes <= COARSE_ROOMS[-1]:
-            return shape_for(np.maximum(load, [nodes - 1, 8 * nodes, 0]))
-    return fine
-
-
 def fill(loads: np.ndarray, budget: np.ndarray, slots: int) -> np.ndarray:
     """Deal graphs with (G, R) `loads`, in order, into batches of at most `slots` graphs.
 
@@ -112,14 +93,13 @@ def fill(loads: np.ndarray, budget: np.ndarray, slots: int) -> np.ndarray:
     return np.where(positions < np.array(starts[1:])[:, None], positions, -1)
 
 
-def pack(graphs: GraphSet, members: np.ndarray, shape: Shape, *, gradients: bool = False) -> Packed:
+def pack(graphs: GraphSet, members: np.ndarray, shape: Shape) -> Packed:
     """S padded batches of one shape, stacked along a first axis.
 
     Args:
         graphs: where the graphs come from.
         members: (S, K) graph numbers, followed in each row by -1 for spare slots.
         shape: room in each batch, which has K + 1 graph slots.
-        gradients: also sort the entries by column, for the CSR kernel's reverse mode.
     """
     real = members >= 0
     first_nodes, last_nodes = graphs.offsets[members], graphs.offsets[members + 1]
@@ -137,7 +117,6 @@ def pack(graphs: GraphSet, members: np.ndarray, shape: Shape, *, gradients: bool
         senders,
         graphs.adjacency.data[edges],
         (shape.nodes, shape.edges),
-        gradients,
         spare=totals,
     )
     attributes = links.values
@@ -151,7 +130,7 @@ def pack(graphs: GraphSet, members: np.ndarray, shape: Shape, *, gradients: bool
         rows: sparse.csr_array = graphs.features[nodes]
         counts = _spread(np.diff(rows.indptr), filled, 0)
         room = graphs.width, shape.entries
-        features = stack_sparse(counts, rows.indices, rows.data, room, gradients)
+        features = stack_sparse(counts, rows.indices, rows.data, room)
     else:
         features = take_rows(graphs.features, sources)
 
@@ -183,7 +162,6 @@ def stack_sparse(
     columns: np.ndarray,
     values: np.ndarray,
     room: tuple[int, int],
-    gradients: bool,
     spare: np.ndarray | None = None,
 ) -> SparseMatrix:
     """S sparse matrices, padded with zeros and stacked along a first axis.
@@ -193,7 +171,6 @@ def stack_sparse(
         columns: of all the entries, matrix after matrix and row after row.
         values: of the same entries.
         room: the number of columns, and of entry slots in each matrix.
-        gradients: also sort the entries by column.
         spare: (S,) the row and column of the padding; by default the last ones.
     """
     stack, height = counts.shape
@@ -202,29 +179,30 @@ def stack_sparse(
     np.cumsum(counts, axis=1, out=row_starts[:, 1:])
     totals = row_starts[:, -1]
     used = np.arange(capacity, dtype=np.int32) < totals[:, None]
-    ordering = Ordering(row_starts)
-    if gradients:
-        # One counting sort, of the matrices laid along a diagonal, transposes them all.
-        places = np.broadcast_to(np.arange(capacity, dtype=np.int32), used.shape)
-        shifted = columns + np.repeat(np.arange(stack, dtype=np.int32) * width, totals)
-        flipped = csr(places[used], shifted, offsets_of(counts.ravel()), stack * width).tocsc()
-        column_starts = np.zeros((stack, width + 1), np.int32)
-        np.cumsum(np.diff(flipped.indptr).reshape(stack, width), axis=1, out=column_starts[:, 1:])
-        ordering = Ordering(row_starts, _spread(flipped.data, used, places), column_starts)
     rows = np.repeat(np.tile(np.arange(height, dtype=np.int32), stack), counts.ravel())
     return SparseMatrix(
         _spread(rows, used, height - 1 if spare is None else spare[:, None]),
         _spread(columns.astype(np.int32), used, width - 1 if spare is None else spare[:, None]),
         _spread(values, used, 0),
         (height, width),
-        ordering,
+        Ordering(row_starts),
     )
 
 
+def usual_shape(total: np.ndarray, nodes: int = BATCH_NODES) -> Shape:
+    """The shape of a batch of about `nodes` nodes, from graphs of this (3,) `total` load."""
+    return shape_for(total * (nodes - 1) // max(total[0], 1))
+
+
 def batches(
-    graphs: GraphSet, nodes: int = 4096, order: np.ndarray | None = None
+    graphs: GraphSet,
+    nodes: int = BATCH_NODES,
+    order: np.ndarray | None = None,
+    shape: Shape | None = None,
 ) -> Iterator[tuple[np.ndarray, Packed]]:
     """Cover `graphs`, in `order`, with batches of one shape and about `nodes` nodes.
+
+    A `shape` that is given holds whatever the graphs are, so that many calls share a program.
 
     Yields:
         The numbers of a batch's graphs, and the batch. A larger graph comes alone.
@@ -232,9 +210,10 @@ def batches(
     order = np.arange(len(graphs)) if order is None else order
     loads = graph_loads(graphs)
     total = loads[order].sum(axis=0)
-    usual = shape_for(total * (nodes - 1) // max(total[0], 1))
-    slots = nodes // (8 if total[0] < 64 * len(order) else 32)
-    if len(order) <= FEW_GRAPHS and (small := _small_shape(total, nodes)):
+    usual, slots = usual_shape(total, nodes), nodes // (8 if total[0] < 64 * len(order) else 32)
+    if shape is not None:
+        usual, slots = shape, nodes // 8
+    elif len(order) <= FEW_GRAPHS and (small := _small_shape(total, nodes)):
         usual, slots = small, FEW_GRAPHS
     budget = np.array(usual) - [1, 0, 0]
     for positions in fill(loads[order], budget, max(slots, 1)):

@@ -41,6 +41,11 @@ def memory_shortage(error: BaseException) -> str | None:
     return line if is_xla or isinstance(error, MemoryError) else None
 
 
+def device_memory() -> int | None:
+    """The bytes that JAX may use on an accelerator; None for a CPU, which has the host's."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+
+
 def mesh_of(count: int | None = None) -> Mesh | None:
     """A mesh of the first `count` devices, by default all; None for a single one."""
     devices = jax.local_devices() if _IS_LOCAL.get() else jax.devices()

@@ -1,8 +1,12 @@
 """From (N, H) node states to (G, H) graph states. All jittable; an empty graph gives zeros."""
 
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
+from ugcl_jax.graphs.arrays import at
 from ugcl_jax.graphs.padded import GraphsTuple, Plan, node_owners
 from ugcl_jax.graphs.sparse import Ordering, SparseMatrix, multiply
 
@@ -32,8 +36,7 @@ def mean_pool(graph: GraphsTuple, states: jax.Array, plan: Plan | None = None) -
 
 def max_pool(graph: GraphsTuple, states: jax.Array, plan: Plan | None = None) -> jax.Array:
     """The largest of each graph's node states, unit by unit. Ties share the gradient."""
-    owners = node_owners(graph, plan)
-    largest = jax.ops.segment_max(states, owners, len(graph.n_node), indices_are_sorted=True)
+    largest = _segment_max(len(graph.n_node), states, node_owners(graph, plan))
     return jnp.where(graph.n_node[:, None] > 0, largest, 0)
 
 
@@ -43,3 +46,21 @@ def weighted_sum_and_max_pool(
     """(G, 2H): sum of sigmoid(gate_v) h_v beside max of h_v, for (N, 1) `gates`."""
     weighted = sum_pool(graph, jax.nn.sigmoid(gates) * states, plan)
     return jnp.concatenate([weighted, max_pool(graph, states, plan)], axis=1)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _segment_max(count: int, states: jax.Array, owners: jax.Array) -> jax.Array:
+    return jax.ops.segment_max(states, owners, count, indices_are_sorted=True)
+
+
+@_segment_max.defjvp
+def _segment_max_slope(count: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The same derivative as JAX's, with a third of its passes over the states."""
+    states, owners = primals
+    largest = _segment_max(count, states, owners)
+    is_largest = states == at(largest, owners)
+    sums = partial(
+        jax.ops.segment_sum, segment_ids=owners, num_segments=count, indices_are_sorted=True
+    )
+    ties = jnp.maximum(sums(is_largest.astype(states.dtype)), 1)
+    return largest, sums(jnp.where(is_largest, tangents[0], 0)) / ties

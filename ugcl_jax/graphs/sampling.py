@@ -1,14 +1,27 @@
-"""Neighbourhoods of nodes in one large graph: whole, or sampled to a bounded size."""
+"""Neighbourhoods of nodes in one large graph: whole on the host, or sampled anywhere.
+
+In both, every node keeps its weighted in-degree, so that layers normalise and sum as they would on
+the whole graph: the edges that are followed stand in for the rest, and an outermost node gets one
+self-loop in place of its edges.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
+from ugcl_jax.graphs.arrays import array_module, at, drawn_below, put, rows_at, running_max
 from ugcl_jax.graphs.collection import GraphSet, csr
-from ugcl_jax.graphs.indexing import offsets_of, ranges
+from ugcl_jax.graphs.flat import (
+    FlatGraphs,
+    SparseRows,
+    entry_counts,
+    flatten_graphs,
+    leading_entries,
+    unflatten_graphs,
+)
+from ugcl_jax.graphs.indexing import offsets_of
 
 
 class Field(NamedTuple):
@@ -16,11 +29,39 @@ class Field(NamedTuple):
 
     Attributes:
         graphs: one graph.
-        reach: for each h from 0, the number of nodes within h hops of a seed.
+        reach: (hops, 2) for each h from 0, the nodes within h hops, and the edges into them.
     """
 
     graphs: GraphSet
     reach: np.ndarray
+
+
+class Growth(NamedTuple):
+    """What each of T stages sees of one graph, whose nodes are numbered in order of arrival.
+
+    Attributes:
+        sizes: (T,) its nodes.
+        counts: (T, N) the edges into each node. They are the first of all that it will have.
+        degrees: (T, N) the sum of their weights.
+    """
+
+    sizes: Any
+    counts: Any
+    degrees: Any
+
+
+class Sampled(NamedTuple):
+    """G sampled neighbourhoods, each a graph whose nodes come nearest first.
+
+    Attributes:
+        graphs: they share the features of the large graph.
+        seeds: (G, S) each seed's node in its neighbourhood.
+        reach: (G, hops, 2) for each h from 0, the nodes within h hops, and the edges into them.
+    """
+
+    graphs: FlatGraphs
+    seeds: Any
+    reach: Any
 
 
 def in_degrees(graphs: GraphSet) -> np.ndarray:
@@ -28,121 +69,178 @@ def in_degrees(graphs: GraphSet) -> np.ndarray:
     return graphs.adjacency @ np.ones(graphs.node_count, np.float32)
 
 
-def receptive_field(
-    graphs: GraphSet,
-    seeds: np.ndarray,
-    fanouts: Sequence[int | None],
-    degrees: np.ndarray,
-    rng: np.random.Generator,
-) -> Field:
-    """The graph around distinct `seeds`, one hop for each of `fanouts`.
-
-    A hop follows at most its fanout of the edges into each node; None follows all. Every node
-    keeps its weighted in-degree (`degrees`), so that layers normalise and sum as they would on
-    the whole graph: the edges that are followed stand in for the rest, and an outermost node gets
-    one self-loop in place of its edges. Without sampling, the seeds' outputs are exact.
-    """
-    nodes, adjacency, edges, reach = _expand(graphs, seeds, fanouts, degrees, rng)
-    offsets = offsets_of([len(nodes)])
-    field = GraphSet(graphs.features[nodes], adjacency, offsets, *graphs.edge_data(edges))
-    return Field(field, reach)
+def as_one_graph(graphs: GraphSet) -> GraphSet:
+    """The same nodes and edges."""
+    return replace(graphs, offsets=graphs.offsets[[0, -1]])
 
 
-def induced_field(graphs: GraphSet, seeds: np.ndarray, hops: int) -> Field:
-    """The nodes within `hops` of distinct `seeds`, with all the edges among them as they are."""
+def fully_grown(graphs: GraphSet) -> Growth:
+    """One stage that sees all."""
+    counts = np.diff(graphs.adjacency.indptr).astype(np.int32)
+    return Growth(np.array([graphs.node_count], np.int32), counts[None], in_degrees(graphs)[None])
+
+
+def rings_around(
+    graphs: GraphSet, seeds: np.ndarray, hops: int, most_edges: float = np.inf
+) -> list[np.ndarray] | None:
+    """The distinct `seeds`, and the nodes that each hop adds; None if it follows too many edges."""
     rings, reached = [seeds], np.zeros(graphs.node_count, bool)
+    counts = np.diff(graphs.adjacency.indptr)
     for _ in range(hops):
         reached[rings[-1]] = True
-        senders = np.unique(graphs.adjacency.indices[graphs.edges_into(rings[-1])[0]])
-        rings.append(senders[~reached[senders]])
-    return Field(graphs.subgraph(np.concatenate(rings)), np.cumsum([len(ring) for ring in rings]))
+        if counts[reached].sum() > most_edges:
+            return None
+        heard = np.zeros_like(reached)
+        heard[graphs.adjacency.indices[graphs.edges_into(rings[-1])[0]]] = True
+        rings.append(np.flatnonzero(heard & ~reached))
+    return rings
+
+
+def receptive_field(graphs: GraphSet, rings: list[np.ndarray]) -> Field:
+    """The graph on which so many layers as `rings` has hops give the seeds' exact outputs."""
+    nodes, reach = np.concatenate(rings), np.cumsum([len(ring) for ring in rings])
+    inner, rim = np.split(nodes, [len(nodes) - len(rings[-1])])
+    numbers = np.zeros(graphs.node_count, np.int32)
+    numbers[nodes] = np.arange(len(nodes))
+    edges, counts = graphs.edges_into(inner)
+    adjacency = csr(
+        np.r_[graphs.adjacency.data[edges], in_degrees(graphs)[rim]],
+        numbers[np.r_[graphs.adjacency.indices[edges], rim]],
+        offsets_of(np.r_[counts, np.ones(len(rim), int)]),
+        len(nodes),
+    )
+    edge_data = graphs.edge_data(np.r_[edges, np.full(len(rim), -1)])
+    field = GraphSet(graphs.features[nodes], adjacency, offsets_of([len(nodes)]), *edge_data)
+    return Field(field, np.c_[reach, adjacency.indptr[reach]][:-1].astype(np.int32))
+
+
+def ring_sizes(seeds: int, fanouts: Sequence[int], nodes: int) -> list[int]:
+    """The most seeds, and the most nodes that each hop can add, in a graph of so many `nodes`."""
+    sizes = [seeds]
+    for fanout in fanouts:
+        sizes.append(min(sizes[-1] * fanout, nodes))
+    return sizes
+
+
+def sample(
+    graph: FlatGraphs, growth: Growth, stages: Any, seeds: Any, fanouts: Sequence[int], bits: Any
+) -> Sampled:
+    """G neighbourhoods that never meet, one hop for each of `fanouts`. Jittable.
+
+    A hop follows at most its fanout of the edges into each node. They are evenly spaced from a
+    random start: distinct, equally likely, and found in O(fanout).
+
+    Args:
+        graph: one graph.
+        growth: of that graph.
+        stages: (G,) the stage that each neighbourhood sees.
+        seeds: (G, S) the nodes that each one grows from, and -1 in spare slots.
+        fanouts: static.
+        bits: (G,) for `drawn_bits`.
+    """
+    xp, (count, total) = array_module(graph, stages, seeds, bits), growth.counts.shape
+    sizes, copies = ring_sizes(seeds.shape[1], fanouts, total), len(seeds)
+    room = min(sum(sizes), total)
+    sources = xp.full((copies, room), -1, np.int32)
+    sources, places, ring = _numbered(sources, seeds, sizes[0], total)
+    counts, parts, reach = 0 * sources, [], []
+
+    def visible(table: Any, nodes: Any) -> Any:
+        cells = xp.where(nodes >= 0, xp.minimum(stages, count - 1)[:, None] * total + nodes, -1)
+        return rows_at(table.reshape(-1), cells)
+
+    for hop, fanout in enumerate([*fanouts, 1]):
+        slots, steps = (xp.arange(size, dtype=np.int32) for size in (sizes[hop], fanout))
+        reached = (sources >= 0).sum(axis=1, dtype=np.int32)
+        own = xp.where(ring >= 0, (reached - (ring >= 0).sum(axis=1))[:, None] + slots, room)
+        degrees = visible(growth.degrees, ring)
+        if hop == len(fanouts):
+            taken, senders, edges, weights = ring >= 0, own, xp.full_like(ring, -1), degrees
+        else:
+            have = visible(growth.counts, ring)[..., None]
+            shifts = drawn_below(have, bits[:, None, None], ring[..., None])
+            taken = xp.minimum(have, fanout)
+            edges = (steps * have // xp.maximum(taken, 1) + shifts) % xp.maximum(have, 1)
+            edges = xp.where(steps < taken, at(graph.starts, ring)[..., None] + edges, -1)
+            weights, taken = rows_at(graph.edges["weight"], edges), taken[..., 0]
+            kept = weights.sum(axis=-1)
+            weights = weights * (degrees / xp.where(kept != 0, kept, 1))[..., None]
+            heard = rows_at(graph.senders, edges.reshape(copies, -1), -1)
+            sources, senders, ring = _numbered(sources, heard, sizes[hop + 1], total)
+        counts = put(counts, own, taken.astype(np.int32))
+        receivers = xp.where(steps < taken[..., None], own[..., None], -1)
+        parts.append([part.reshape(copies, -1) for part in (receivers, senders, edges, weights)])
+        reach.append(xp.stack([reached, counts.sum(axis=1, dtype=np.int32)], axis=1))
+
+    # The edges are in the order of their receivers already, and only the gaps must go.
+    cells = [xp.concatenate(own, axis=1) for own in zip(*parts, strict=True)]
+    width, numbers = cells[0].shape[1], xp.arange(copies, dtype=np.int32)
+    targets = xp.where(cells[0] >= 0, xp.cumsum(cells[0] >= 0, axis=1) - 1, width)
+    receivers, senders, edges, weights = (put(0 * own, targets, own).ravel() for own in cells)
+    loads = sources >= 0, counts, entry_counts(graph.features, sources)
+    graphs = FlatGraphs(
+        first=numbers[:, None] * np.int32([room, width, 0]),
+        loads=xp.stack([load.sum(axis=1, dtype=np.int32) for load in loads], axis=1),
+        features=graph.features,
+        starts=(xp.cumsum(counts, axis=1, dtype=np.int32) - counts).ravel(),
+        senders=senders.astype(np.int32),
+        edges={key: rows_at(own, edges) for key, own in graph.edges.items()} | {"weight": weights},
+        receivers=receivers.astype(np.int32),
+        sources=sources.ravel(),
+    )
+    return Sampled(graphs, places, xp.stack(reach, axis=1)[:, :-1])
+
+
+def at_stage(graph: FlatGraphs, growth: Growth, stage: Any, room: int) -> FlatGraphs:
+    """All that a stage sees of one graph, with `room` for its edges, ready to be gathered."""
+    xp, size = array_module(graph, growth, stage), at(growth.sizes, stage)
+    receivers, edges, starts = leading_entries(graph.starts, at(growth.counts, stage), room)
+    is_sparse = isinstance(graph.features, SparseRows)
+    entries = at(graph.features.starts, size) if is_sparse else 0 * size
+    return graph._replace(
+        loads=xp.stack([size, starts[-1], entries])[None],
+        starts=starts[:-1],
+        senders=at(graph.senders, edges),
+        edges={key: at(own, edges) for key, own in graph.edges.items()},
+        receivers=receivers,
+    )
 
 
 def neighbourhoods(
-    graphs: GraphSet, seeds: np.ndarray, fanouts: Sequence[int], rng: np.random.Generator
+    graphs: GraphSet, seeds: np.ndarray, fanouts: Sequence[int], bits: np.ndarray
 ) -> GraphSet:
-    """A sampled receptive field for each seed, as a graph of its own that starts at the seed."""
-    count = graphs.node_count
-    apart = np.arange(len(seeds)) * count + seeds
-    codes, adjacency, edges, _ = _expand(graphs, apart, fanouts, in_degrees(graphs), rng)
-    features, edge_data = graphs.features[codes % count], graphs.edge_data(edges)
-    together = GraphSet(features, adjacency, offsets_of([len(codes)]), *edge_data)
-    offsets = offsets_of(np.bincount(codes // count, minlength=len(seeds)))
-    return replace(together.subgraph(np.argsort(codes // count, kind="stable")), offsets=offsets)
+    """A sampled neighbourhood for each seed, as a host graph of its own that starts at the seed."""
+    graph = flatten_graphs(as_one_graph(graphs), gathered=False)
+    stages, seeds = np.zeros(len(seeds), np.int32), seeds.astype(np.int32)[:, None]
+    return unflatten_graphs(sample(graph, fully_grown(graphs), stages, seeds, fanouts, bits).graphs)
 
 
-def fits_whole(graphs: GraphSet, seeds: np.ndarray, hops: int, nodes: int, edges: int) -> bool:
-    """Whether the unsampled receptive field of `seeds` has at most so many nodes and edges."""
-    reached = np.zeros(graphs.node_count, bool)
-    reached[seeds] = True
-    for _ in range(hops):
-        inner = np.flatnonzero(reached)
-        if np.diff(graphs.adjacency.indptr)[inner].sum() > edges:
-            return False
-        reached[graphs.adjacency.indices[graphs.edges_into(inner)[0]]] = True
-    return bool(reached.sum() <= nodes)
-
-
-def _expand(
-    graphs: GraphSet,
-    seeds: np.ndarray,
-    fanouts: Sequence[int | None],
-    degrees: np.ndarray,
-    rng: np.random.Generator,
-) -> tuple[np.ndarray, sparse.csr_array, np.ndarray, np.ndarray]:
-    """Grow outwards from codes `copy * N + node`; different copies of the graph never meet.
+def _numbered(sources: Any, nodes: Any, most: int, total: int) -> tuple[Any, Any, Any]:
+    """Give (G, K) `nodes` numbers among (G, R) `sources`, which fill up from the front.
 
     Returns:
-        The codes reached, their adjacency, the place of each of its entries among the edges of
-        `graphs` or -1 for a closing self-loop, and the `Field.reach`.
+        The sources with the new nodes, each node's number, and (G, most) the new nodes, then -1.
     """
-    count, matrix = graphs.node_count, graphs.adjacency
-    codes = frontier = np.asarray(seeds, np.int64)
-    reach, counts, columns, weights, followed = [len(codes)], [], [], [], []
-    for fanout in fanouts:
-        nodes = frontier % count
-        edges, taken = _choose_edges(graphs, nodes, fanout, rng)
-        values = matrix.data[edges]
-        if fanout is not None:
-            rows = np.repeat(np.arange(len(nodes)), taken)
-            kept = np.bincount(rows, values, len(nodes))
-            values = values * (degrees[nodes] / np.where(kept != 0, kept, 1))[rows]
-        senders = np.repeat(frontier - nodes, taken) + matrix.indices[edges]
-        distinct, which = np.unique(np.concatenate([codes, senders]), return_inverse=True)
-        numbers = np.full(len(distinct), -1)
-        numbers[which[: len(codes)]] = np.arange(len(codes))
-        frontier = distinct[numbers < 0]
-        numbers[numbers < 0] = len(codes) + np.arange(len(frontier))
-        counts.append(taken)
-        columns.append(numbers[which[len(codes) :]])
-        weights.append(values)
-        followed.append(edges)
-        codes = np.concatenate([codes, frontier])
-        reach.append(len(codes))
-    adjacency = csr(
-        np.concatenate([*weights, degrees[frontier % count]]).astype(np.float32),
-        np.concatenate([*columns, np.arange(len(codes) - len(frontier), len(codes))]),
-        offsets_of(np.concatenate([*counts, np.ones(len(frontier), int)])),
-        len(codes),
-    )
-    return (
-        codes,
-        adjacency,
-        np.concatenate([*followed, np.full(len(frontier), -1)]),
-        np.array(reach),
-    )
+    xp, room = array_module(sources, nodes), sources.shape[1]
+    firsts = _first_copies(xp.concatenate([sources, nodes], axis=1), total)[:, room:]
+    is_new = (nodes >= 0) & (firsts == room + xp.arange(nodes.shape[1]))
+    ranks = xp.cumsum(is_new, axis=1, dtype=np.int32) - 1
+    fresh = (sources >= 0).sum(axis=1, dtype=np.int32)[:, None] + ranks
+    numbers = xp.take_along_axis(fresh, xp.maximum(firsts - room, 0), axis=1)
+    numbers = xp.where(nodes >= 0, xp.where(firsts < room, firsts, numbers), 0)
+    ring = put(xp.full((len(nodes), most), -1, np.int32), xp.where(is_new, ranks, most), nodes)
+    return put(sources, xp.where(is_new, fresh, room), nodes), numbers, ring
 
 
-def _choose_edges(
-    graphs: GraphSet, nodes: np.ndarray, fanout: int | None, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """Evenly spaced edges from a random start: distinct, equally likely, and O(fanout) a node."""
-    if fanout is None:
-        return graphs.edges_into(nodes)
-    starts = graphs.adjacency.indptr[nodes]
-    counts = (graphs.adjacency.indptr[nodes + 1] - starts).astype(np.int64)
-    taken = np.minimum(counts, fanout)
-    shifts = rng.integers(np.maximum(counts, 1))
-    rows = np.repeat(np.arange(len(nodes)), taken)
-    steps = ranges(np.zeros_like(taken), taken) * counts[rows] // taken[rows]
-    return starts[rows] + (steps + shifts[rows]) % counts[rows], taken
+def _first_copies(nodes: Any, total: int) -> Any:
+    """(G, K) for each of `nodes`, which are below `total`, its first place in its row."""
+    xp = array_module(nodes)
+    places = xp.arange(nodes.shape[1], dtype=np.int32)
+    if len(nodes) == 1 and xp is not np:
+        # A table with a cell for every node spares a long sort in each step.
+        firsts = xp.full(total + 1, len(places), np.int32).at[nodes[0] + 1].min(places)
+        return firsts[nodes + 1]
+    order = xp.argsort(nodes, axis=1, stable=True).astype(np.int32)
+    ordered = xp.take_along_axis(nodes, order, axis=1)
+    leads = running_max(xp.where(ordered != xp.roll(ordered, 1, axis=1), places, 0), axis=1)
+    return put(order, order, xp.take_along_axis(order, leads, axis=1))

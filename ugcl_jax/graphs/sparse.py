@@ -1,29 +1,44 @@
 """The one sparse product, with a tuned path for each backend."""
 
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.sparse import BCSR
 
+from ugcl_jax.graphs.arrays import at
+
 MOST_MESSAGES = 2**26
 """The most cells of edges by width that are made at once. More are made a chunk at a time."""
 
+CACHED_MESSAGES = 2**15
+"""So many stay in a CPU's cache between being made and being added up."""
+
+WIDEST_TABLES = {"cpu": 4, "default": 12}
+"""Up to so many entries in a row, a gather for each beats the backend's general product."""
+
+
+@jax.tree_util.register_static
+class Widest(int):
+    """The most entries in any row or column of a matrix; 0 if that is not known."""
+
 
 class Ordering(NamedTuple):
-    """What the CPU's CSR kernel needs to know of a matrix whose entries are sorted by row.
+    """What the quick products need to know of a matrix whose entries are sorted by row.
 
     Attributes:
         row_starts: (R + 1,) where each row's entries begin. Padding entries lie past the end.
         by_column: (E,) the entries in column order, for the gradient; None if none is needed.
         column_starts: (C + 1,) where each column begins in that order.
+        widest: static.
     """
 
     row_starts: Any
     by_column: Any = None
     column_starts: Any = None
+    widest: Widest = Widest(0)
 
 
 @jax.tree_util.register_dataclass
@@ -38,14 +53,14 @@ class SparseMatrix:
     ordering: Ordering | None = None
 
     def dense(self) -> jax.Array:
-        return jnp.zeros(self.shape).at[self.rows, self.columns].add(self.values)
+        return jnp.zeros(self.shape, self.values.dtype).at[self.rows, self.columns].add(self.values)
 
 
 def multiply(matrix: SparseMatrix, dense: jax.Array) -> jax.Array:
     """`matrix @ dense`: (R, C) by (C, H) gives (R, H). Jittable.
 
-    With an ordering, a CPU uses its CSR kernel, in reverse mode too. Other backends, and
-    matrices without an ordering, use segment sums, which also serve `vmap` and forward mode.
+    With an ordering, short rows are gathered, and for longer ones a CPU uses its CSR kernel, in
+    reverse mode too. All else takes segment sums. Only without an ordering is there a forward mode.
     """
     matrix, dense = jax.tree.map(jnp.asarray, (matrix, dense))
     if matrix.ordering is None:
@@ -95,18 +110,57 @@ def _in_chunks(matrix: SparseMatrix, width: int) -> tuple[jax.Array, ...] | None
     )
 
 
+def _cached_scatter(count: jax.Array, matrix: SparseMatrix, dense: jax.Array) -> jax.Array:
+    """`_segment_product` of the first `count` entries, as many at a time as a cache holds."""
+    size = min(max(CACHED_MESSAGES // max(dense.shape[1], 1), 1), len(matrix.rows))
+
+    def add(chunk: jax.Array, sums: jax.Array) -> jax.Array:
+        # The last chunk starts early rather than run past the end, and skips what it has seen.
+        start = jnp.minimum(chunk * size, len(matrix.rows) - size)
+        parts = matrix.rows, matrix.columns, matrix.values
+        rows, columns, values = (jax.lax.dynamic_slice_in_dim(part, start, size) for part in parts)
+        values = jnp.where(start + jnp.arange(size) >= chunk * size, values, 0)
+        messages = values[:, None].astype(dense.dtype) * at(dense, columns)
+        return sums.at[rows].add(messages, mode="drop", wrap_negative_indices=False)
+
+    zeros = jnp.zeros((matrix.shape[0], dense.shape[1]), dense.dtype)
+    return jax.lax.fori_loop(0, -(-count // size), add, zeros)
+
+
+def _table_product(matrix: SparseMatrix, dense: jax.Array) -> jax.Array:
+    """Each row's k-th entry, for one k after another: one fused kernel, and no scatter."""
+    assert matrix.ordering is not None
+    starts = matrix.ordering.row_starts
+
+    def term(entries: jax.Array) -> jax.Array:
+        values = jnp.where(entries < starts[1:], at(matrix.values, entries), 0)
+        return values[:, None].astype(dense.dtype) * at(dense, at(matrix.columns, entries))
+
+    return reduce(jnp.add, (term(starts[:-1] + k) for k in range(matrix.ordering.widest)))
+
+
+# The kernel has no batched form, and a call for each run beats the scatter that would replace it.
+@jax.custom_batching.sequential_vmap
 def _csr_product(matrix: SparseMatrix, dense: jax.Array) -> jax.Array:
     assert matrix.ordering is not None
     parts = matrix.values.astype(dense.dtype), matrix.columns, matrix.ordering.row_starts
     return BCSR(parts, shape=matrix.shape) @ dense
 
 
+# Under `jit`, the layers of a network share one trace.
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
+@partial(jax.jit, static_argnums=0)
 def _planned_product(transpose: bool, matrix: SparseMatrix, dense: jax.Array) -> jax.Array:
-    matrix = _transposed(matrix) if transpose else matrix
+    assert matrix.ordering is not None
+    count, matrix = matrix.ordering.row_starts[-1], _transposed(matrix) if transpose else matrix
     if matrix.ordering is None:
-        return _segment_product(matrix, dense)
-    return jax.lax.platform_dependent(matrix, dense, cpu=_csr_product, default=_segment_product)
+        scatter = partial(_cached_scatter, count)
+        return jax.lax.platform_dependent(matrix, dense, cpu=scatter, default=_segment_product)
+    products = {"cpu": _csr_product, "default": _segment_product}
+    products |= {
+        k: _table_product for k, most in WIDEST_TABLES.items() if 0 < matrix.ordering.widest <= most
+    }
+    return jax.lax.platform_dependent(matrix, dense, **products)
 
 
 def _product_forward(transpose: bool, *operands: Any) -> tuple[jax.Array, Any]:
@@ -121,6 +175,7 @@ def _product_backward(transpose: bool, saved: Any, cotangent: jax.Array) -> tupl
     return by_matrix, _planned_product(not transpose, matrix, cotangent)
 
 
+@jax.jit
 def _dots(matrix: SparseMatrix, left: jax.Array, right: jax.Array) -> jax.Array:
     def dots(entries: Any) -> jax.Array:
         return (left[entries[0]] * right[entries[1]]).sum(axis=1)
@@ -152,4 +207,5 @@ def _transposed(matrix: SparseMatrix) -> SparseMatrix:
         )
         for part in (matrix.columns, matrix.rows, matrix.values)
     )
-    return SparseMatrix(rows, columns, values, shape, Ordering(matrix.ordering.column_starts))
+    ordering = Ordering(matrix.ordering.column_starts, widest=matrix.ordering.widest)
+    return SparseMatrix(rows, columns, values, shape, ordering)

@@ -10,11 +10,12 @@ from ugcl_jax.methods.closed_form.solving import ExactReadout
 from ugcl_jax.methods.contract import Learner
 from ugcl_jax.methods.exact import exact_learner
 from ugcl_jax.methods.frozen import frozen_encoder
+from ugcl_jax.methods.gradient.independent import independent
 from ugcl_jax.methods.gradient.readout import perceptron_learner, perceptron_of, readout_batch_size
 from ugcl_jax.methods.gradient.strategies.named import STRATEGIES, StrategyRecipe
 from ugcl_jax.methods.gradient.trained import network_of, trained
 from ugcl_jax.methods.recipe import Recipe
-from ugcl_jax.methods.references import edgebank, independent, majority
+from ugcl_jax.methods.references import edgebank, majority
 from ugcl_jax.methods.settings import (
     DynamicSettings,
     EncodingSettings,

@@ -13,6 +13,7 @@ from scipy import sparse
 from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.collection import Items
 from ugcl_jax.graphs.padded import GraphsTuple
+from ugcl_jax.models.checks import described
 
 Info: TypeAlias = dict[str, Any]
 """JSON values that tell a person how a task went, such as each loss term by epoch."""
@@ -26,7 +27,7 @@ class State:
     task, and every random draw derives from `seed` and `tasks`.
 
     Attributes:
-        seed: fixes initialisation and sampling.
+        seed: fixes initialisation and sampling. `jax.random.key(seed)` may stand for it.
         tasks: how many have been learnt.
         classes: label names, in the order of the model's outputs; for named targets, names such as
             `{"toxic": "1"}` and, for a number, `{"logP": null}`.
@@ -41,6 +42,21 @@ class State:
     model: Any = None
     memory: Items | None = None
     extras: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        seed: Any = self.seed
+        if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
+            seed = np.asarray(jax.random.key_data(seed))
+        if np.shape(seed) == (2,) and getattr(seed, "dtype", None) == np.uint32:
+            seed = int(seed[0]) << 32 | int(seed[1])
+        is_whole = isinstance(seed, int) or (
+            not np.ndim(seed) and np.asarray(seed).dtype.kind in "iu"
+        )
+        if not is_whole or seed < 0:
+            raise InputError(
+                f"a seed should be a whole number from 0, or one key, but is {seed if is_whole else described(seed)}"
+            )
+        object.__setattr__(self, "seed", int(seed))
 
 
 class Learner(NamedTuple):
@@ -59,6 +75,11 @@ class Learner(NamedTuple):
             the state that scores the items of task j, counted from 0.
         novelty: only for a method that keeps vectors of items. `novelty(state, items)` gives (K,)
             the share of taught items that look more ordinary, and the id of the nearest kept one.
+        embed: only for a method that trains. `embed(state, items)` gives (K, D) embeddings: what
+            a network's output layer reads, or the vectors of a readout's encoder.
+
+    Internal:
+        method: the `GradientMethod` whose functions these are.
     """
 
     init: Callable[[int], State]
@@ -68,6 +89,8 @@ class Learner(NamedTuple):
     stores_examples: bool = False
     for_task: Callable[[State, int], State] | None = None
     novelty: Callable[[State, Items], tuple[np.ndarray, np.ndarray]] | None = None
+    embed: Callable[[State, Items], np.ndarray] | None = None
+    method: Any = None
 
     @property
     def uses_task_identity(self) -> bool:
@@ -162,14 +185,10 @@ def check_scenario(scenario: str, task: Items) -> None:
 
 
 class Purpose(IntEnum):
-    """Each use of chance has its own draws, so that methods with one seed share what they can."""
+    """The uses of the host's generator. Its draws follow from these numbers, so they stay."""
 
-    BATCHES = 0
-    REPLAY = 1
     SELECTION = 2
-    TERMS = 3
     WEIGHTS = 4
-    IMPORTANCE = 5
 
 
 def generator(state: State, purpose: Purpose) -> np.random.Generator:

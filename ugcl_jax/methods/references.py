@@ -1,4 +1,4 @@
-"""Points of reference: a network for each task, and two ways of not learning at all."""
+"""Points of reference: two ways of not learning at all."""
 
 from collections import Counter
 from dataclasses import replace
@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.special import log_softmax
 
 from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.collection import Items, among
@@ -15,60 +14,10 @@ from ugcl_jax.graphs.links.describing import HAS_LINKED, LINK, NO_LINK
 from ugcl_jax.graphs.padded import GraphsTuple, node_count
 from ugcl_jax.graphs.units import UNITS
 from ugcl_jax.methods.contract import Info, Learner, State, check_scenario
-from ugcl_jax.methods.gradient.strategy import Strategy
-from ugcl_jax.methods.gradient.trained import trained
 from ugcl_jax.methods.labelling import Labelling, labelling_of
 from ugcl_jax.methods.settings import Settings
-from ugcl_jax.methods.targets import CLASSES, refuse_regression
 from ugcl_jax.models.encoders.temporal.links import link_ends
 from ugcl_jax.models.params import Params, as_float32
-
-
-def independent(settings: Settings, network: Any, optimizer: Any) -> Learner:
-    """A fresh network for each task, and each test item's task is given: it cannot forget.
-
-    Asked without a task, each class gets its best log-probability among the networks.
-    """
-    refuse_regression(settings, "independent")
-    single, labelling = trained(settings, Strategy(), network, optimizer), labelling_of(settings)
-
-    def comparable(logits: Any, normalise: Any) -> Any:
-        """The outputs of named targets do not compete."""
-        return logits if settings.multi_target else normalise(logits, axis=1)
-
-    def learn(state: State, task: Items) -> tuple[State, Info]:
-        own, info = single.learn(State(state.seed, state.tasks), task)
-        classes = labelling.grown(state.classes, task.labels)
-        columns = CLASSES.encode(np.array(own.classes, object), classes).astype(np.float32)
-        earlier = state.model["networks"] if state.model else []
-        model = {"networks": [*earlier, {"model": own.model, "columns": columns}]}
-        return replace(state, tasks=own.tasks, classes=classes, model=model), info
-
-    def for_task(state: State, number: int) -> State:
-        network = state.model["networks"][number]
-        classes = tuple(state.classes[int(column)] for column in network["columns"])
-        alone = network | {"columns": np.arange(len(classes), dtype=np.float32)}
-        return replace(state, classes=classes, model={"networks": [alone]})
-
-    def predict(model: Params, graph: GraphsTuple) -> jax.Array:
-        columns = [network["columns"] for network in model["networks"]]
-        parts = [
-            comparable(single.predict(network["model"], graph), jax.nn.log_softmax)[:, : len(own)]
-            for network, own in zip(model["networks"], columns, strict=True)
-        ]
-        logits, places = jnp.hstack(parts), jnp.concatenate(columns).astype(jnp.int32)
-        return jnp.full_like(logits, -jnp.inf).at[:, places].max(logits)
-
-    def score(state: State, items: Items) -> np.ndarray:
-        best = np.full((len(items), len(state.classes)), -np.inf, np.float32)
-        for number, network in enumerate(state.model["networks"]):
-            own = replace(for_task(state, number), model=network["model"])
-            columns = network["columns"].astype(int)
-            scores = comparable(single.score(own, items), log_softmax)
-            best[:, columns] = np.maximum(best[:, columns], scores)
-        return best
-
-    return Learner(State, learn, predict, score, for_task=for_task)
 
 
 def majority(settings: Settings) -> Learner:

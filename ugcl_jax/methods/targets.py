@@ -1,7 +1,7 @@
-"""What a label is: how it is encoded, masked, decoded and scored."""
+"""What a label is: how it is encoded, decoded and scored."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 from scipy.special import softmax
@@ -10,21 +10,6 @@ from ugcl_jax import metrics
 from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.collection import among
 from ugcl_jax.methods.settings import ProblemSettings
-
-
-class ClassMasks(NamedTuple):
-    """(C,) masks over the slots of a head. They travel beside the parameters, never among them.
-
-    Attributes:
-        old: the classes of earlier tasks, which the teacher knows.
-        known: those and the new task's.
-        own: the classes of the new task's items; `known` if it has but one, as a softmax over one
-            class has no loss to learn from.
-    """
-
-    old: np.ndarray
-    known: np.ndarray
-    own: np.ndarray
 
 
 class Target(ABC):
@@ -92,12 +77,6 @@ class ClassTarget(Target):
     def encode(self, labels: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:
         numbers = {name: number for number, name in enumerate(classes)}
         return np.array([numbers[label] for label in labels.tolist()], np.int32)
-
-    def masks(self, capacity: int, old: int, known: int, codes: np.ndarray) -> ClassMasks:
-        """For a head with `old` classes before a task of these `codes`, and `known` after it."""
-        slots = np.arange(capacity)
-        own = np.isin(slots, codes)
-        return ClassMasks(slots < old, slots < known, own if own.sum() > 1 else slots < known)
 
     def groups(self, codes: Any) -> Any:
         return codes.astype(np.int32)

@@ -6,7 +6,12 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from ugcl_jax.graphs.arrays import array_module
+
 Params: TypeAlias = dict[str, Any]
+
+LANES = 256
+"""On a CPU, XLA does not vectorise a loop whose length does not divide evenly among threads."""
 
 
 def drawn(key: jax.Array, draw: Callable[[np.random.Generator], Params]) -> Params:
@@ -33,6 +38,20 @@ def host_generator(key: jax.Array) -> np.random.Generator:
 def as_float32(**values: Any) -> Params:
     """Host arrays of the values."""
     return {name: np.asarray(value, np.float32) for name, value in values.items()}
+
+
+def flatten_params(params: Params) -> Any:
+    """One vector, in the order of `ravel_pytree`, and then zeros up to a multiple of `LANES`."""
+    xp, leaves = array_module(params), jax.tree.leaves(params)
+    spare = np.zeros(-sum(leaf.size for leaf in leaves) % LANES, leaves[0].dtype)
+    return xp.concatenate([*(leaf.ravel() for leaf in leaves), spare])
+
+
+def unflatten_params(like: Params, flat: Any) -> Params:
+    """The inverse of `flatten_params`, for a tree `like` the one that it was given."""
+    leaves, structure = jax.tree.flatten(like)
+    parts = array_module(flat).split(flat, np.cumsum([leaf.size for leaf in leaves]))
+    return structure.unflatten([p.reshape(x.shape) for p, x in zip(parts, leaves, strict=False)])
 
 
 def glorot(key: jax.Array, shapes: Params) -> Params:

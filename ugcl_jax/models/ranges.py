@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from ugcl_jax.graphs.arrays import array_module
 from ugcl_jax.graphs.collection import Features, csr
 from ugcl_jax.graphs.sparse import SparseMatrix
 from ugcl_jax.models.params import Params, as_float32
-from ugcl_jax.models.readouts.moments import array_module
 
 GAP = 2.0
 """A value is outlying if the gap before it is over so many times the span of the usual ones."""

@@ -1,13 +1,12 @@
 """Streams whose tasks are not sets of classes: those of a number, and of named targets."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ugcl_jax.data.streams.splits import TRAIN
 from ugcl_jax.data.streams.stream import Stream
-from ugcl_jax.graphs.collection import Items
 from ugcl_jax.graphs.labels import Column, joined_labels
 
 
@@ -43,13 +42,10 @@ class TargetStream(NumberStream):
     def problem(self) -> dict[str, Any]:
         return {"scenario": self.dataset.scenario, "multi_target": True}
 
-    def task(self, number: int) -> Items:
-        chosen, own = (
-            self._training(number),
-            {n: self.columns[n] for n in self.task_classes[number]},
-        )
-        labels = joined_labels({n: c._replace(labels=c.labels[chosen]) for n, c in own.items()})
-        return replace(self._items(number, chosen), labels=labels).compact()
+    def task_labels(self, number: int) -> np.ndarray:
+        chosen, names = self._training(number), self.task_classes[number]
+        own = {name: self.columns[name] for name in names}
+        return joined_labels({n: c._replace(labels=c.labels[chosen]) for n, c in own.items()})
 
     def _training(self, number: int) -> np.ndarray:
         return (self.parts == TRAIN) & self._has(number)

@@ -85,7 +85,7 @@ class _Nodes(StreamRules):
             graphs = replace(apart, offsets=apart.offsets[[0, -1]])
         else:
             graphs = items.graphs.subgraph(nodes)
-        numbers = np.empty(len(stages), int)
+        numbers = np.full(len(stages), -1)
         numbers[nodes] = np.arange(len(nodes))
         keys = None if items.node_keys is None else items.node_keys[nodes]
         return replace(items, graphs=graphs, index=numbers[items.index], node_keys=keys)

@@ -1,7 +1,7 @@
 """A stream of tasks, and its options."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -76,7 +76,34 @@ class Stream:
 
         In `nodes`, a node keeps its number from one task to the next.
         """
-        return self._items(number, self._training(number)).compact()
+        items = self._items(number, self._training(number))
+        return replace(items, labels=self.task_labels(number)).compact()
+
+    def task_labels(self, number: int) -> np.ndarray:
+        """Internal: the labels of `task(number)`."""
+        return self.dataset.labels[self._training(number)]
+
+    def all_items(self) -> Items:
+        """Internal: all K items, over the graphs of the last stage. One that it lacks has node -1."""
+        return self._items(len(self) - 1, np.ones(len(self.dataset), bool))
+
+    def masks(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Internal: (T, K) the items that train each task, that score it, and that count after it."""
+        numbers = range(len(self))
+        train, scored = (
+            [self._training(t) for t in numbers],
+            [self._scored(t, len(self) - 1) for t in numbers],
+        )
+        # What a later stage adds to a task's items is the same for all tasks.
+        counted = [
+            np.any([self._scored(t, stage) for t in range(stage + 1)], axis=0) for stage in numbers
+        ]
+        return np.array(train), np.array(scored), np.array(counted)
+
+    def visible_nodes(self) -> np.ndarray:
+        """Internal: in `nodes`, (T,) how many nodes each stage sees. They are the first so many."""
+        none = np.zeros(len(self.dataset), bool)
+        return np.array([self._items(stage, none).graphs.node_count for stage in range(len(self))])
 
     def scored(self, stage: int) -> tuple[Items, list[np.ndarray]]:
         """The items to score after task `stage`, and a mask over them for each task so far."""

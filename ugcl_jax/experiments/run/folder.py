@@ -17,6 +17,7 @@ from ugcl_jax.experiments.config.tables import Config
 from ugcl_jax.experiments.results import CHECKPOINT, REPORT, RESULTS
 from ugcl_jax.experiments.run.loop import Run
 from ugcl_jax.graphs.hashing import graph_hashes
+from ugcl_jax.methods.settings import SPEED_KEYS
 from ugcl_jax.plugins import method_file
 from ugcl_jax.storage import files as storage
 from ugcl_jax.storage.migrations import ADDED_SETTINGS, as_written_then
@@ -40,8 +41,8 @@ class RunFolder:
     path: Path
     identity: dict[str, Any]
 
-    def resume(self) -> tuple[list[dict[str, Any]], Run | None]:
-        """The records of the finished runs, and the run that was under way."""
+    def resume(self) -> tuple[list[dict[str, Any]], dict[int, Run]]:
+        """The records of the finished runs, and those under way, by their number among all."""
         if not (self.path / CHECKPOINT).exists():
             for name in OUTPUTS:
                 if (self.path / name).exists():
@@ -49,18 +50,22 @@ class RunFolder:
                         f"{self.path} holds a {name} but no run to resume; choose another "
                         "--out, or overwrite it with --restart"
                     )
-            return [], None
-        about, run = storage.load(self.path / CHECKPOINT, self._check_unchanged)
-        return about["finished"], None if run is None else Run(**run)
+            return [], {}
+        about, runs = storage.load(self.path / CHECKPOINT, self._check_unchanged)
+        if "running" not in about:  # Saved when runs took turns: at most the next is under way.
+            return about["finished"], {} if runs is None else {len(about["finished"]): Run(**runs)}
+        return about["finished"], {
+            n: Run(**run) for n, run in zip(about["running"], runs, strict=True)
+        }
 
-    def save(self, finished: list[dict[str, Any]], run: Run | None) -> None:
+    def save(self, finished: list[dict[str, Any]], running: dict[int, Run]) -> None:
         """Commit the progress so far."""
-        about = {"identity": self.identity, "finished": finished}
-        storage.save(self.path / CHECKPOINT, about, None if run is None else vars(run))
+        about = {"identity": self.identity, "finished": finished, "running": list(running)}
+        storage.save(self.path / CHECKPOINT, about, [vars(run) for run in running.values()])
 
     def begin(self) -> None:
         """Replace whatever run was here with one that has not started."""
-        self.save([], None)
+        self.save([], {})
         for name in OUTPUTS:
             (self.path / name).unlink(missing_ok=True)
 
@@ -156,8 +161,9 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     if "scenario" not in before:  # Format 1.
         config = as_written_then(config, before["config"], now["scenario"])
     old, new = flat({"learner": ADDED_SETTINGS}) | flat(before["config"]), flat(config)
-    # Data that has only moved is still the same data.
-    keys = sorted(k for k in old | new if old.get(k) != new.get(k) and k != "data.source")
+    # Data that has only moved is still the same data, and a run may go on at another speed.
+    free = {"data.source", *(f"learner.{key}" for key in SPEED_KEYS)}
+    keys = sorted(k for k in (old | new).keys() - free if old.get(k) != new.get(k))
     changes = [f"config ({', '.join(keys)})"] if keys else []
     if any(before.get(key, now[key]) != now[key] for key in ("data", "edges")):
         changes.append("version of the data")

@@ -1,16 +1,21 @@
-"""The one task loop."""
+"""The one task loop. Runs that share their programs can go through it side by side."""
 
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from ugcl_jax import metrics
 from ugcl_jax.data.streams.stream import Stream
-from ugcl_jax.errors import TrainingError
+from ugcl_jax.errors import InputError, TrainingError
 from ugcl_jax.experiments.run.scoring import score_stage
 from ugcl_jax.graphs.compiling import make_room_to_compile
 from ugcl_jax.methods.contract import Info, Learner, State
+from ugcl_jax.methods.gradient.jobs import run_jobs
+from ugcl_jax.methods.gradient.method import Course, method_of
+from ugcl_jax.methods.gradient.planning import Plan
+from ugcl_jax.models.checks import check_signature
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,31 +49,18 @@ class Run:
         return metrics.average_forgetting(self.matrix)
 
 
-def run_tasks(learner: Learner, stream: Stream, run: Run) -> Iterator[Run]:
-    """Learn and score the tasks that `run` has not reached, yielding it after each."""
-    for number in range(len(run.matrix), len(stream)):
-        make_room_to_compile()
-        start = time.perf_counter()
-        try:
-            state, info = learner.learn(run.state, stream.task(number))
-            scores = score_stage(learner, state, stream, number)
-        except TrainingError as error:
-            raise TrainingError(f"task {number + 1}: {error}") from error
-        seconds = time.perf_counter() - start
-        info = info | {"seconds": round(seconds, 3)}
-        run = Run(
-            state,
-            (*run.matrix, scores.row),
-            (*run.log, info),
-            run.seconds + seconds,
-            (*run.task_il_matrix, scores.task_il_row),
-            scores.pooled,
-        )
-        yield run
+class Entry(NamedTuple):
+    """A run, with what takes it further."""
+
+    learner: Learner
+    stream: Stream
+    run: Run
 
 
-def run_stream(learner: Learner, stream: Stream, seed: int = 0) -> Run:
-    """Take a fresh learner through the whole stream.
+def run_stream(
+    learner: Learner, stream: Stream, seed: int = 0, *, callback: Callable[[Run], Any] | None = None
+) -> Run:
+    """Take a fresh learner through the whole stream. `callback(run)` is called after each task.
 
     >>> chains = ["C" * length + end for end in ("O", "N", "S", "F") for length in range(1, 11)]
     >>> stream = make_stream(from_smiles(chains, [chain[-1] for chain in chains]))
@@ -76,7 +68,126 @@ def run_stream(learner: Learner, stream: Stream, seed: int = 0) -> Run:
     >>> run.matrix, run.ap
     (([50.0, None], [50.0, 0.0]), 25.0)
     """
+    if callback is not None:
+        check_signature("callback", callback, "run")
     run = Run(learner.init(seed))
     for later in run_tasks(learner, stream, run):
         run = later
+        if callback is not None:
+            callback(run)
     return run
+
+
+def run_tasks(learner: Learner, stream: Stream, run: Run) -> Iterator[Run]:
+    """Learn and score the tasks that `run` has not reached, yielding it after each."""
+    (group,) = in_groups([Entry(learner, stream, run)])
+    for later in run_group(group):
+        if isinstance(later[0], Exception):
+            raise later[0]
+        yield later[0]
+
+
+def in_groups(entries: Sequence[Entry], done: Collection[int] = ()) -> Iterator[dict[int, Entry]]:
+    """The entries that are not `done`, by number, in groups that train at once.
+
+    Their learners pad to sizes that are planned for whole streams. Where runs share a plan, those
+    that are done count too, so that a resumed run rounds as an unbroken one does.
+    """
+    methods = [method_of(entry.learner) for entry in entries]
+    programs = [m.program if m and m.shares_plans else number for number, m in enumerate(methods)]
+    waiting = [number for number in range(len(entries)) if number not in done]
+    plans: dict[Hashable, Plan] = {}
+    while waiting:
+        program, start = programs[waiting[0]], time.perf_counter()
+        if program not in plans:
+            plans[program] = _plan(
+                [e for e, own in zip(entries, programs, strict=True) if own == program]
+            )
+        numbers = [number for number in waiting if programs[number] == program]
+        numbers, group = numbers[: plans[program].lanes], {}
+        share = (time.perf_counter() - start) / len(numbers)
+        for number in numbers:
+            (learner, stream, run), method = entries[number], methods[number]
+            learner = learner if method is None else method.with_plan(plans[program]).learner()
+            group[number] = Entry(learner, stream, replace(run, seconds=run.seconds + share))
+            waiting.remove(number)
+        yield group
+
+
+def run_group(group: dict[int, Entry]) -> Iterator[dict[int, Run | Exception]]:
+    """After each task, each run that has taken it, or the error that has ended that run alone.
+
+    The runs share the time that they take together.
+    """
+    while group := {
+        n: entry for n, entry in group.items() if len(entry.run.matrix) < len(entry.stream)
+    }:
+        make_room_to_compile()
+        start = time.perf_counter()
+        scored = _each(group, _scored, _learnt(group))
+        seconds = (time.perf_counter() - start) / len(group)
+        runs = _each(group, lambda entry, own, s=seconds: _extended(entry.run, *own, s), scored)
+        for number, error in runs.items():
+            if isinstance(error, TrainingError):
+                runs[number] = TrainingError(f"task {len(group[number].run.matrix) + 1}: {error}")
+        yield runs
+        group = {n: group[n]._replace(run=run) for n, run in runs.items() if isinstance(run, Run)}
+
+
+def _plan(entries: list[Entry]) -> Plan:
+    def course(stream: Stream, run: Run) -> Course:
+        tasks = map(stream.task, range(len(stream)))
+        return Course(run.state.seed, tasks, stream.scored(len(stream) - 1)[0])
+
+    if (method := method_of(entries[0].learner)) is not None:
+        # A task that does not suit the learner is refused when its turn comes.
+        with suppress(InputError):
+            return method.plan_for([(e.learner.method, course(e.stream, e.run)) for e in entries])
+    return Plan()
+
+
+def _learnt(group: dict[int, Entry]) -> dict[int, Any]:
+    """Each entry's state and info after its next task."""
+    tasks = {number: entry.stream.task(len(entry.run.matrix)) for number, entry in group.items()}
+    if len(group) == 1:
+        return _each(group, lambda entry, task: entry.learner.learn(entry.run.state, task), tasks)
+    started = _each(
+        group, lambda entry, task: entry.learner.method.start(entry.run.state, task), tasks
+    )
+    jobs = {number: own[0] for number, own in started.items() if not isinstance(own, Exception)}
+    outcomes = started | dict(zip(jobs, run_jobs(list(jobs.values())), strict=True))
+    paired = {
+        n: own if isinstance(own, Exception) else (started[n][1], own)
+        for n, own in outcomes.items()
+    }
+    return _each(group, lambda entry, pair: pair[0](pair[1]), paired)
+
+
+def _scored(entry: Entry, learnt: tuple[State, Info]) -> tuple[Any, ...]:
+    return *learnt, score_stage(entry.learner, learnt[0], entry.stream, len(entry.run.matrix))
+
+
+def _extended(run: Run, state: State, info: Info, scores: Any, seconds: float) -> Run:
+    return Run(
+        state,
+        (*run.matrix, scores.row),
+        (*run.log, info | {"seconds": round(seconds, 3)}),
+        run.seconds + seconds,
+        (*run.task_il_matrix, scores.task_il_row),
+        scores.pooled,
+    )
+
+
+def _each(
+    group: dict[int, Entry], function: Callable[..., Any], values: dict[int, Any]
+) -> dict[int, Any]:
+    """`function(entry, value)` for each. An error takes the place of its value, and stays there."""
+    results = dict(values)
+    for number, value in values.items():
+        try:
+            results[number] = (
+                value if isinstance(value, Exception) else function(group[number], value)
+            )
+        except Exception as error:  # A user's method may raise anything, and the caller decides.
+            results[number] = error
+    return results

@@ -36,7 +36,7 @@ from ugcl_jax.experiments.results import (
 )
 from ugcl_jax.experiments.run.checkpoints import Checkpoints
 from ugcl_jax.experiments.run.folder import RunFolder, identity_of
-from ugcl_jax.experiments.run.loop import Run, run_tasks
+from ugcl_jax.experiments.run.loop import Entry, Run, in_groups, run_group
 from ugcl_jax.methods.contract import Learner, state_bytes
 from ugcl_jax.methods.frozen import shared_embeddings
 from ugcl_jax.plugins import method_file
@@ -69,6 +69,11 @@ class Experiment(NamedTuple):
     def devices(self) -> list[Any]:
         """The devices that the learners use."""
         return jax.devices()[: self.config["learner"].get("devices")]
+
+    def entry(self, label: str, seed: int, fold: int | None, run: Run | None) -> Entry:
+        """A `run` that is under way, or else a new one."""
+        learner = self.per_run.get((label, seed, fold), self.learners[label])
+        return Entry(learner, self.streams[seed, fold], run or Run(learner.init(seed)))
 
     def protocol(self) -> dict[str, Any]:
         """The first stream's protocol, with the tasks and classes that any stream names."""
@@ -147,35 +152,55 @@ def run_experiment(
     """
     writes = jax.process_index() == 0
     folder = RunFolder(out, identity_of(experiment.config, experiment.dataset, experiment.earlier))
-    jobs = list(product(experiment.streams.items(), experiment.learners.items()))
+    places = [(label, *place) for place in experiment.streams for label in experiment.learners]
     with storage.locked(out) if writes else nullcontext():
-        finished, run = ([], None) if restart else folder.resume()
-        _check_in_step(len(finished), 0 if run is None else len(run.matrix))
+        records, running = ([], {}) if restart else folder.resume()
+        finished = {places.index((r["method"], r["seed"], r["fold"])): r for r in records}
+        _check_in_step(len(finished), sum(len(run.matrix) for run in running.values()))
         if writes:
-            if not finished and run is None:
+            if not finished and not running:
                 folder.begin()
             folder.write_config()
-        for record in finished:
+        for record in records:
             progress(record["method"], len(record["matrix"]))
-        for ((seed, fold), stream), (label, usual) in jobs[len(finished) :]:
-            learner = experiment.per_run.get((label, seed, fold), usual)
-            start = run or Run(learner.init(seed))
-            progress(label, len(start.matrix))
-            try:
-                with Checkpoints(folder.save if writes else None) as checkpoints:
-                    for run in run_tasks(learner, stream, start):
-                        if len(run.matrix) == len(stream):
-                            finished.append(_record(label, seed, fold, run))
-                            run = None
-                        checkpoints.note(finished.copy(), run)
-                        progress(label, 1)
-            except TrainingError as error:
-                where = f"{label}, seed {seed}" + ("" if fold is None else f", fold {fold}")
-                raise TrainingError(f"{where}, {error}") from error
-        results = _results(experiment, folder.identity, finished)
+        entries = [experiment.entry(*place, running.get(n)) for n, place in enumerate(places)]
+        for group in in_groups(entries, finished):
+            with Checkpoints(folder.save if writes else None) as checkpoints:
+                _run_group(group, places, finished, running, checkpoints, progress)
+        records = [finished[number] for number in range(len(places))]
+        results = _results(experiment, folder.identity, records)
         if writes:
-            _write_outputs(folder, results, finished)
+            _write_outputs(folder, results, records)
     return results
+
+
+def _run_group(
+    group: dict[int, Entry],
+    places: list[tuple[str, int, int | None]],
+    finished: dict[int, dict[str, Any]],
+    running: dict[int, Run],
+    checkpoints: Checkpoints,
+    progress: Callable[[str, int], None],
+) -> None:
+    """Move a group's runs to `finished`. If one fails, the others end before its error is raised."""
+    for number, entry in group.items():
+        progress(places[number][0], len(entry.run.matrix))
+    errors = []
+    for runs in run_group(group):
+        errors += [(places[n], error) for n, error in runs.items() if isinstance(error, Exception)]
+        advanced = {number: run for number, run in runs.items() if isinstance(run, Run)}
+        running |= advanced
+        for number in [n for n, run in advanced.items() if len(run.matrix) == len(group[n].stream)]:
+            finished[number] = _record(*places[number], running.pop(number))
+        if advanced:
+            checkpoints.note([finished[number] for number in sorted(finished)], running.copy())
+        for number in advanced:
+            progress(places[number][0], 1)
+    for (label, seed, fold), error in errors:
+        where = f"{label}, seed {seed}" + ("" if fold is None else f", fold {fold}")
+        if isinstance(error, TrainingError):
+            raise TrainingError(f"{where}, {error}") from error
+        raise error
 
 
 def environment(devices: list[Any]) -> dict[str, Any]:

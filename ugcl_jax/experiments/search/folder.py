@@ -58,7 +58,7 @@ class SearchFolder:
     def save(self, trials: list[Trial]) -> None:
         """Commit the trials so far, and write their table."""
         with storage.locked(self._progress.path):
-            self._progress.save([trial._asdict() for trial in trials], None)
+            self._progress.save([trial._asdict() for trial in trials], {})
         keys = list(dict.fromkeys(key for trial in trials for key in trial.settings))
         rows = [
             {key: _cell(trial.settings.get(key)) for key in keys}

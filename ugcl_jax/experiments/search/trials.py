@@ -1,8 +1,8 @@
 """Tries each method's settings on validation items, saving after each trial."""
 
-import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from contextlib import suppress
+from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from ugcl_jax.data.streams.stream import Stream
 from ugcl_jax.errors import InputError, TrainingError, notify
 from ugcl_jax.experiments.config.tables import Method
 from ugcl_jax.experiments.run.folder import identity_of
-from ugcl_jax.experiments.run.loop import run_stream
+from ugcl_jax.experiments.run.loop import Entry, Run, in_groups, run_group
 from ugcl_jax.experiments.run.runner import Experiment, experiment_of, prepare
 from ugcl_jax.experiments.search import samplers
 from ugcl_jax.experiments.search.config import SearchConfig
@@ -23,9 +23,13 @@ from ugcl_jax.experiments.search.samplers import Point
 from ugcl_jax.experiments.wording import assigned, counted
 from ugcl_jax.methods.contract import Learner
 from ugcl_jax.methods.frozen import shared_embeddings
+from ugcl_jax.methods.gradient.method import method_of
 
 AP_DIGITS = 9
 """Scores that differ only by the rounding of a sum are a tie."""
+
+MOST_POINTS = 64
+"""So many of a grid's points are prepared together, where runs can train at once."""
 
 
 class Search(NamedTuple):
@@ -71,7 +75,7 @@ def prepare_search(config: SearchConfig) -> Search:
     search = Search(config, plain, streams)
     if config.options.sampler == "grid":
         for method in config.run.methods:
-            for point in _points(search, method.label, []):
+            for point in samplers.grid(config.spaces[method.label], config.trials(method.label)):
                 _check_point(search, method, point)
     return search
 
@@ -87,12 +91,12 @@ def run_trials(
     with shared_embeddings():
         for method in search.config.run.methods:
             own = [trial for trial in trials if trial.method == method.label]
-            for point in _points(search, method.label, own):
-                trial = _trial(search, method, len(own) + 1, point)
-                own.append(trial)
-                trials.append(trial)
-                folder.save(trials)
-                progress(trial)
+            while points := _next_points(search, method, own):
+                for trial in _trials(search, method, len(own) + 1, points):
+                    own.append(trial)
+                    trials.append(trial)
+                    folder.save(trials)
+                    progress(trial)
     return trials
 
 
@@ -146,19 +150,20 @@ def _fold_winners(search: Search, scored: list[Trial]) -> dict[tuple[int, int | 
     }
 
 
-def _points(search: Search, label: str, done: list[Trial]) -> Iterator[Point]:
-    """The points still to try. The caller adds each one's trial to `done` before the next."""
+def _next_points(search: Search, method: Method, done: list[Trial]) -> list[Point]:
+    """A Bayesian point waits for the trials before it, so there only its runs train at once."""
     config, metric = search.config, search.first.metric
-    space, count = config.spaces[label], config.trials(label)
+    space, count = config.spaces[method.label], config.trials(method.label)
     if config.options.sampler == "grid":
-        yield from samplers.grid(space, count)[len(done) :]
-        return
-    while len(done) < count:
-        tried = [(t.settings, t.valid_ap and metrics.merit(metric, t.valid_ap)) for t in done]
-        point = samplers.bayesian(space, count, tried)
-        if point is None:
-            return
-        yield point
+        points = samplers.grid(space, count)[len(done) :]
+        with suppress(Exception):  # Its trial meets the same fault, and records it.
+            trains = method_of(_learner(search, method.changed(points[0])))
+            if trains is not None and trains.shares_plans:
+                return points[:MOST_POINTS]
+        return points[:1]
+    tried = [(t.settings, t.valid_ap and metrics.merit(metric, t.valid_ap)) for t in done]
+    point = samplers.bayesian(space, count, tried) if len(done) < count else None
+    return [] if point is None else [point]
 
 
 def _check_point(search: Search, method: Method, point: Point) -> None:
@@ -173,19 +178,54 @@ def _check_point(search: Search, method: Method, point: Point) -> None:
         pass
 
 
-def _trial(search: Search, method: Method, number: int, point: Point) -> Trial:
-    start, ap, reason, scores = time.perf_counter(), None, None, []
-    rounded = partial(_rounded, search.first.metric)
-    try:
-        learner = _learner(search, method.changed(point))
-        scores = [run_stream(learner, s, seed).ap for (seed, _), s in search.streams.items()]
-        ap = rounded(metrics.mean(scores) or 0.0)
-    except (TrainingError, InputError) as error:
-        reason = str(error)
-    except Exception as error:  # A user's method may raise anything.
-        reason = f"{type(error).__name__}: {error}"
-    seconds, each = round(time.perf_counter() - start, 3), [s and rounded(s) for s in scores]
-    return Trial(method.label, number, point, ap, seconds, reason, each)
+def _trials(search: Search, method: Method, first: int, points: list[Point]) -> Iterator[Trial]:
+    """Those of `points`, numbered from `first`, each as soon as it and all before it have ended."""
+    entries, owners = list[Entry](), list[int]()
+    ends: list[dict[int, Run | Exception]] = [{} for _ in points]
+    for at, point in enumerate(points):
+        try:
+            learner = _learner(search, method.changed(point))
+            own = [
+                Entry(learner, s, Run(learner.init(seed)))
+                for (seed, _), s in search.streams.items()
+            ]
+        except Exception as error:  # A user's method may raise anything.
+            ends[at][-1] = error
+        else:
+            entries, owners = entries + own, owners + [at] * len(own)
+    groups, lost = in_groups(entries), set[int]()
+    for at, point in enumerate(points):
+        while len(ends[at]) < len(search.streams) and not _errors(ends[at]):
+            group = {n: entry for n, entry in next(groups).items() if owners[n] not in lost}
+            for runs in run_group(group):
+                for number, run in runs.items():
+                    # Only scores are needed, and a state may be large.
+                    ends[owners[number]][number] = (
+                        run if isinstance(run, Exception) else replace(run, state=None)
+                    )
+            lost = {owner for owner in owners if _errors(ends[owner])}
+        yield _trial(search, method.label, first + at, point, ends[at])
+
+
+def _errors(ends: dict[int, Run | Exception]) -> list[Exception]:
+    return [error for error in ends.values() if isinstance(error, Exception)]
+
+
+def _trial(
+    search: Search, label: str, number: int, point: Point, ends: dict[int, Run | Exception]
+) -> Trial:
+    runs = [run for _, run in sorted(ends.items()) if isinstance(run, Run)]
+    seconds, metric = round(sum(run.seconds for run in runs), 3), search.first.metric
+    for error in _errors(ends):
+        is_ours = isinstance(error, TrainingError | InputError)
+        reason = str(error) if is_ours else f"{type(error).__name__}: {error}"
+        return Trial(label, number, point, None, seconds, reason, [])
+    scores = [run.ap for run in runs]
+    ap, each = (
+        _rounded(metric, metrics.mean(scores) or 0.0),
+        [s and _rounded(metric, s) for s in scores],
+    )
+    return Trial(label, number, point, ap, seconds, None, each)
 
 
 def _rounded(metric: str, score: float) -> float:

@@ -2,37 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import numpy as np
 
 from ugcl_jax.graphs.collection import Features, Items
 from ugcl_jax.graphs.padded import Batch
-from ugcl_jax.graphs.units.feeds import Feed, Schedule, item_feed
 
 Value = TypeVar("Value")
-
-
-class Feeding(NamedTuple):
-    """How a task's items become training steps.
-
-    Attributes:
-        shards: the number of devices that share a step.
-        batching: for one large graph, "full", "sampled" or "auto".
-        fanouts: the neighbours to sample at each of the network's hops.
-        keeps_degrees: the network takes degrees from edge weights, so that a neighbourhood may
-            end in self-loops that stand for the rest of the graph.
-        prunes: its layers may skip the nodes that the items' logits do not depend on.
-    """
-
-    batch_size: int
-    epochs: int
-    shards: int
-    batching: str
-    fanouts: tuple[int, ...]
-    keeps_degrees: bool
-    prunes: bool
 
 
 class Unit(ABC):
@@ -72,24 +50,8 @@ class Unit(ABC):
     def hashes(self, items: Items) -> np.ndarray:
         """(K,) a hash of each item's content."""
 
-    @abstractmethod
-    def task_feed(
-        self, task: Items, labels: np.ndarray, feeding: Feeding, rng: np.random.Generator
-    ) -> Feed:
-        """The steps of a new task, whose items have `labels` as a `Batch` holds them."""
-
-    def stored_feed(
-        self, items: Items, labels: np.ndarray, schedule: Schedule, shards: int
-    ) -> Feed:
-        """Steps that draw from items which `with_context` has given."""
-        return item_feed(items, labels, schedule, shards)
-
-    def sizes(self, items: Items) -> np.ndarray:
-        """(K,) the nodes that each item brings into a step of `stored_feed`."""
-        return items.graphs.sizes[items.owners]
-
-    def with_context(self, items: Items, fanouts: Sequence[int], rng: np.random.Generator) -> Items:
-        """`items` with no more of the data than they need, fit to be stored."""
+    def with_context(self, items: Items, fanouts: Sequence[int], bits: Any) -> Items:
+        """`items` with no more of the data than they need, fit to be stored; `bits` draw it."""
         return items.compact()
 
     def joined(self, parts: Sequence[Items]) -> Items:

@@ -6,8 +6,7 @@ import numpy as np
 from ugcl_jax.graphs.collection import Features, Items, csr
 from ugcl_jax.graphs.hashing import graph_hashes
 from ugcl_jax.graphs.padded import Batch
-from ugcl_jax.graphs.units.base import Feeding, Unit, Value
-from ugcl_jax.graphs.units.feeds import Feed, item_feed, shuffled
+from ugcl_jax.graphs.units.base import Unit, Value
 
 
 class GraphUnit(Unit):
@@ -30,9 +29,3 @@ class GraphUnit(Unit):
 
     def hashes(self, items: Items) -> np.ndarray:
         return graph_hashes(items.graphs)[items.index]
-
-    def task_feed(
-        self, task: Items, labels: np.ndarray, feeding: Feeding, rng: np.random.Generator
-    ) -> Feed:
-        schedule = shuffled(self.sizes(task), feeding.batch_size, feeding.epochs, rng)
-        return item_feed(task, labels, schedule, feeding.shards)

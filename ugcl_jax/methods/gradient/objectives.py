@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from scipy.special import expit
@@ -10,10 +9,9 @@ from scipy.special import expit
 from ugcl_jax.methods.contract import State
 from ugcl_jax.methods.labelling import Labelling, PlainLabel, labelling_of
 from ugcl_jax.methods.settings import Settings
-from ugcl_jax.methods.targets import CLASSES, ClassMasks
-from ugcl_jax.models.params import Params, as_float32
+from ugcl_jax.methods.targets import CLASSES
+from ugcl_jax.models.params import as_float32
 from ugcl_jax.models.readouts.head import capacity_for
-from ugcl_jax.models.readouts.moments import array_module
 
 NUMBER_SPREAD = 2.0
 """A number is one logit from its mean at so many deviations, within which its loss is a square."""
@@ -30,10 +28,6 @@ class Objective(ABC):
     def encode(self, state: State, labels: np.ndarray) -> np.ndarray:
         """`labels` as a batch holds them."""
 
-    @abstractmethod
-    def masks(self, before: State, state: State, labels: np.ndarray) -> ClassMasks:
-        """For a task that turns the state `before` it into the grown `state`."""
-
 
 class Softmax(Objective):
     """One class an item."""
@@ -43,10 +37,6 @@ class Softmax(Objective):
 
     def encode(self, state: State, labels: np.ndarray) -> np.ndarray:
         return CLASSES.encode(labels, state.classes)
-
-    def masks(self, before: State, state: State, labels: np.ndarray) -> ClassMasks:
-        old, known = len(before.classes), len(state.classes)
-        return CLASSES.masks(capacity_for(known), old, known, self.encode(state, labels))
 
 
 @dataclass(frozen=True)
@@ -89,11 +79,6 @@ class Sigmoids(Objective):
         scores = (table - goals["centre"]) / np.where(is_number, goals["scale"], 1)
         return np.where(is_number, expit(scores), table).astype(np.float32)
 
-    def masks(self, before: State, state: State, labels: np.ndarray) -> ClassMasks:
-        old, known = (self.labelling.width(each.classes) for each in (before, state))
-        slots = np.arange(capacity_for(known))
-        return ClassMasks(slots < old * (before.model is not None), slots < known, slots < known)
-
 
 _GOAL_KEYS = "counts", "centre", "scale"
 
@@ -104,16 +89,3 @@ def objective_of(settings: Settings) -> Objective:
     if labelling == PlainLabel(CLASSES):
         return Softmax()
     return Sigmoids(labelling, settings.class_balance)
-
-
-def read_outputs(model: Params, logits: Any) -> Any:
-    """A network's (K, capacity) `logits` as a learner's scores. Jittable.
-
-    Behind sigmoids, a number is `centre + scale * logit`. A class has no scale, and gets its
-    log-probability plus a `centre` that takes out how common it is.
-    """
-    if "goals" not in model:
-        return logits
-    goals, xp = model["goals"], array_module(logits)
-    of_classes = -xp.logaddexp(0, -logits)
-    return goals["centre"] + xp.where(goals["scale"] > 0, goals["scale"] * logits, of_classes)

@@ -1,7 +1,8 @@
 """Learners that train only a readout of a frozen encoder's vectors."""
 
-from dataclasses import replace
-from typing import Any
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +14,16 @@ from ugcl_jax.graphs.units import UNITS
 from ugcl_jax.graphs.units.vector import vector_items
 from ugcl_jax.methods.contract import Info, Learner, State
 from ugcl_jax.methods.frozen import Frozen, unsettled
-from ugcl_jax.methods.gradient.objectives import read_outputs
+from ugcl_jax.methods.gradient.jobs import Job, Outcome
+from ugcl_jax.methods.gradient.method import Course, Finish, GradientMethod
+from ugcl_jax.methods.gradient.planning import Plan
 from ugcl_jax.methods.gradient.strategy import Strategy
-from ugcl_jax.methods.gradient.trained import gradient_learner
+from ugcl_jax.methods.gradient.trained import NetworkTraining
 from ugcl_jax.methods.settings import PerceptronSettings, Settings
 from ugcl_jax.models.backbones.perceptron import Perceptron
 from ugcl_jax.models.params import Params
 from ugcl_jax.models.scaler import scale_rows
+from ugcl_jax.training.scoring import read_outputs
 
 HIDDEN_UNITS = {"linear": None, "mlp": 256}
 
@@ -56,27 +60,59 @@ def perceptron_learner(
 ) -> Learner:
     """`trained_readout`, with the readout given."""
     of_vectors = settings.model_copy(update={"batch_size": readout_batch_size(settings)})
-    inner = gradient_learner(of_vectors, "vectors", strategy, readout, optimizer)
-    frozen = Frozen(settings, encoder)
+    inner = NetworkTraining.of(of_vectors, "vectors", strategy, readout, optimizer)
+    return ReadoutTraining(Frozen(settings, encoder), readout, inner).learner()
 
-    def learn(state: State, task: Items) -> tuple[State, Info]:
+
+@dataclass(frozen=True, eq=False)
+class ReadoutTraining(GradientMethod):
+    """A model is the `frozen` encoder's, with that of the `inner` method as its "readout"."""
+
+    frozen: Frozen
+    readout: Perceptron
+    inner: NetworkTraining
+
+    @property
+    def program(self) -> Hashable:
+        return ReadoutTraining, self.inner.program
+
+    @property
+    def shares_plans(self) -> bool:
+        return self.inner.shares_plans
+
+    def with_plan(self, plan: Plan) -> Self:
+        return replace(self, inner=self.inner.with_plan(plan))
+
+    def plan_for(self, runs: Sequence[tuple[Self, Course]]) -> Plan:
+        def blank(items: Items) -> Items:
+            """Vectors are all of one size, so their number says all."""
+            return vector_items(np.arange(len(items))[:, None], items.labels)
+
+        courses = [(m.inner, Course(c.seed, map(blank, c.tasks), blank(c.scored))) for m, c in runs]
+        return self.inner.plan_for(courses)
+
+    def start(self, state: State, task: Items) -> tuple[Job, Finish]:
         task = task.compact()
-        model = frozen.model(state, task)
-        embedded = frozen.embed(model, task)
-        state = replace(state, model=model.get("readout"))
-        state, info = inner.learn(state, vector_items(embedded.vectors, task.labels))
-        info["unsettled"] = unsettled(embedded)
-        return replace(state, model=model | {"readout": state.model}), info
+        model = self.frozen.model(state, task)
+        embedded = self.frozen.embed(model, task)
+        vectors = vector_items(embedded.vectors, task.labels)
+        job, finish_inner = self.inner.start(replace(state, model=model.get("readout")), vectors)
 
-    def logits(model: Params, vectors: Any) -> jax.Array:
-        outputs = readout.of_rows(model["params"], scale_rows(model["scaler"], vectors))
-        return jnp.where(outputs.known, read_outputs(model, outputs.logits), -jnp.inf)
+        def finish(outcome: Outcome) -> tuple[State, Info]:
+            after, info = finish_inner(outcome)
+            after = replace(after, model=model | {"readout": after.model})
+            return after, info | {"unsettled": unsettled(embedded)}
 
-    def predict(model: Params, graph: GraphsTuple) -> jax.Array:
-        return logits(model["readout"], frozen.apply(model, graph))
+        return job, finish
 
-    def score(state: State, items: Items) -> np.ndarray:
-        vectors = vector_items(frozen.embed(state.model, items).vectors, items.labels)
-        return inner.score(replace(state, model=state.model["readout"]), vectors)
+    def predict(self, model: Params, graph: GraphsTuple) -> jax.Array:
+        own, vectors = model["readout"], self.frozen.apply(model, graph)
+        outputs = self.readout.of_rows(own["params"], scale_rows(own["scaler"], vectors))
+        return jnp.where(outputs.known, read_outputs(own.get("goals"), outputs.logits), -jnp.inf)
 
-    return Learner(State, learn, predict, score)
+    def score(self, state: State, items: Items) -> np.ndarray:
+        vectors = vector_items(self.embed(state, items), items.labels)
+        return self.inner.score(replace(state, model=state.model["readout"]), vectors)
+
+    def embed(self, state: State, items: Items) -> np.ndarray:
+        return self.frozen.embed(state.model, items).vectors

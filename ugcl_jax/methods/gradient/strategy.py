@@ -3,21 +3,74 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+import jax
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from ugcl_jax.errors import InputError, notify
 from ugcl_jax.graphs.collection import Items
-from ugcl_jax.methods.gradient.branches import Stage, Teachers
-from ugcl_jax.methods.gradient.terms import Term
-from ugcl_jax.methods.gradient.training import Transform
-from ugcl_jax.models.checks import check_signature, described
+from ugcl_jax.methods.contract import State
+from ugcl_jax.methods.gradient.extras import extras_at
+from ugcl_jax.models.checks import blamed, check_signature, checked_shape, described
+from ugcl_jax.models.params import Params
+from ugcl_jax.training.hooks import Hook, Step
+from ugcl_jax.training.terms import Term
+
+Teachers: TypeAlias = list[tuple[Params, np.ndarray]]
+"""Frozen parameters, each with a (K,) mask of the stored items that it teaches."""
+
+HOST_PARTS = "transform", "consolidate", "shortlist", "teachers"
+HOOK_SIGNATURES = {
+    "init": "params",
+    "loss": "state, step",
+    "update": "gradient, state, step",
+    "end_task": "state, end",
+    "params": "key, params",
+}
+
+
+class Stage(NamedTuple):
+    """A task as a strategy's host parts see it, just before or just after training.
+
+    Attributes:
+        state: has the task's classes, and counts only the earlier tasks.
+        params: the network's at that moment, with units for those classes.
+        task: with scaled features.
+    """
+
+    setup: Any
+    state: State
+    params: Params
+    task: Items
+
+
+class Transform(NamedTuple):
+    """A change to the gradient of each step of one task, after clipping and before the optimiser.
+
+    Attributes:
+        rule: `rule(gradient, step, held)` gives the new flat gradient, and a value for each of
+            `names`. It is traced once for each function, so arrays and weights belong in `held`.
+        held: a pytree that the rule is given.
+        names: of the values that the rule logs.
+
+    Internal:
+        place: as in `Hook`.
+    """
+
+    rule: Callable[[jax.Array, Step, Any], tuple[jax.Array, jax.Array]] | None
+    held: Any = None
+    names: tuple[str, ...] = ()
+    place: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Strategy:
     """What a method adds to plain training.
+
+    `remember`, `transform`, `consolidate`, `shortlist` and `teachers` run on the host. With none of
+    them but a `balanced_buffer`, a strategy is pure, and `make_algorithm` takes it.
 
     Attributes:
         terms: further losses, from the second task on.
@@ -34,6 +87,8 @@ class Strategy:
             is offered. This lets the trained network choose.
         teachers: `teachers(stage)` gives pairs of parameters and a (K,) mask of the stored items
             that they teach. Without it, the model as the previous task left it teaches all.
+        hooks: pure functions with a state, which act from the first task on; see `Hook`.
+        own_teachers: each stored item's teacher is the model of the task that stored it.
     """
 
     terms: tuple[Term, ...] = ()
@@ -47,10 +102,12 @@ class Strategy:
     replays_task: bool = False
     shortlist: Callable[[Stage], Items] | None = None
     teachers: Callable[[Stage], Teachers] | None = None
+    hooks: tuple[Hook, ...] = ()
+    own_teachers: bool = False
 
 
 def chain(*strategies: Strategy) -> Strategy:
-    """A strategy with the terms of all, whose transforms and end-of-task steps run in this order.
+    """A strategy with the terms of all, whose hooks, transforms and end-of-task steps run in order.
 
     As in `optax.chain`, each keeps a state of its own: it sees its own `extras`, and the learner's
     `state.extras["chain"]` lists them all. They share one buffer, so any that have one must agree.
@@ -68,23 +125,60 @@ def chain(*strategies: Strategy) -> Strategy:
             "chained strategies share one buffer, but these have different ones; keep one, with "
             "dataclasses.replace(strategy, remember=None) on the others"
         )
+    terms = [term for each in strategies for term in each.terms]
+    hooks = (_placed(hook, at) for at, each in enumerate(strategies) for hook in each.hooks)
+    has_transform, has_extras = (
+        any(getattr(s, name) for s in strategies) for name in HOST_PARTS[:2]
+    )
     return Strategy(
-        terms=tuple(dict.fromkeys(term for each in strategies for term in each.terms)),
+        terms=tuple(term for at, term in enumerate(terms) if term not in terms[:at]),
         remember=buffers[0] if buffers else None,
         retrains=any(each.retrains for each in strategies),
         freezes=any(each.freezes for each in strategies),
-        transform=partial(_all_transforms, strategies),
-        consolidate=partial(_all_extras, strategies),
+        transform=partial(_all_transforms, strategies) if has_transform else None,
+        consolidate=partial(_all_extras, strategies) if has_extras else None,
         softmax=next((each.softmax for each in strategies if each.softmax), None),
         alpha=next((each.alpha for each in strategies if each.alpha is not None), None),
         replays_task=any(each.replays_task for each in strategies),
         shortlist=_first_part(strategies, "shortlist"),
         teachers=_first_part(strategies, "teachers"),
+        hooks=tuple(hooks),
+        own_teachers=any(each.own_teachers for each in strategies),
     )
 
 
-def transforms_of(strategy: Strategy, stage: Stage) -> list[Transform]:
-    """The strategy's transforms for the task of `stage`."""
+def transforms_of(strategy: Strategy, stage: Stage) -> list[tuple[Hook, dict[str, Any]]]:
+    """The strategy's transforms for the task of `stage`, each as a hook and its state."""
+    return [
+        (
+            Hook("transform", update=_FlatRule(rule, len(names)), logs=tuple(names), place=place),
+            {"held": held},
+        )
+        for rule, held, names, place in _transforms(strategy, stage)
+    ]
+
+
+@dataclass(frozen=True)
+class _FlatRule:
+    rule: Any
+    count: int
+
+    def __call__(
+        self, gradient: Params, state: dict[str, Any], step: Step
+    ) -> tuple[Params, Any, Any]:
+        flat, unravel = ravel_pytree(gradient)
+        expected = f"give a pair: a {flat.shape} gradient, and ({self.count},) values for its names"
+        demand = "a transform's rule", expected
+        with blamed(*demand):
+            result = self.rule(flat, step, state["held"])
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise InputError(f"a transform's rule should {expected}, but gave {described(result)}")
+        changed = checked_shape(*demand, lambda shape: shape == flat.shape, result[0])
+        values = checked_shape(*demand, lambda shape: shape == (self.count,), result[1])
+        return unravel(changed.astype(flat.dtype)), state, values
+
+
+def _transforms(strategy: Strategy, stage: Stage) -> list[Transform]:
     given = None if strategy.transform is None else strategy.transform(stage)
     transforms = [] if given is None else given if isinstance(given, list) else [given]
     for transform in transforms:
@@ -121,9 +215,22 @@ def _check_parts(strategy: Strategy) -> None:
         if term.on not in ("stored", "current"):
             raise InputError(f'the term {term.name!r} is on {term.on!r}, not "stored" or "current"')
         loss = f"the loss of the term {term.name!r}"
-        check_signature(loss, term.loss, "student, teacher, batch, key")
+        check_signature(
+            loss, term.loss, ", ".join(["student, teacher, batch, key", *(term.hyper or ())])
+        )
+    for hook in strategy.hooks:
+        if not isinstance(hook, Hook):
+            raise InputError(f"hooks should be a tuple of Hook, but holds {described(hook)}")
+        for name, arguments in HOOK_SIGNATURES.items():
+            if getattr(hook, name) is not None:
+                check_signature(
+                    f"the {name} of the hook {hook.name!r}", getattr(hook, name), arguments
+                )
+    owners = [hook.name for hook in strategy.hooks if hook.params is not None]
+    if len(set(owners)) < len(owners):
+        raise InputError("hooks that own parameters need different names")
     signatures = {"remember": "memory, task, rng"}
-    signatures |= dict.fromkeys(("transform", "consolidate", "shortlist", "teachers"), "stage")
+    signatures |= dict.fromkeys(HOST_PARTS, "stage")
     for name, arguments in signatures.items():
         if isinstance(part := getattr(strategy, name), list | tuple):
             raise InputError(
@@ -135,8 +242,12 @@ def _check_parts(strategy: Strategy) -> None:
 
 
 def _all_transforms(strategies: tuple[Strategy, ...], stage: Stage) -> list[Transform]:
-    each = (transforms_of(strategy, _own(stage, at)) for at, strategy in enumerate(strategies))
-    return [transform for transforms in each for transform in transforms]
+    each = (_transforms(strategy, _own(stage, at)) for at, strategy in enumerate(strategies))
+    return [_placed(one, at) for at, transforms in enumerate(each) for one in transforms]
+
+
+def _placed(part: Any, at: int) -> Any:
+    return part._replace(place=(at, *part.place))
 
 
 def _all_extras(strategies: tuple[Strategy, ...], stage: Stage) -> dict[str, Any]:
@@ -150,5 +261,5 @@ def _first_part(strategies: tuple[Strategy, ...], name: str) -> Callable[[Stage]
 
 
 def _own(stage: Stage, at: int) -> Stage:
-    extras = stage.state.extras["chain"][at] if stage.state.extras else {}
+    extras = extras_at(stage.state.extras, [at])
     return stage._replace(state=replace(stage.state, extras=extras))

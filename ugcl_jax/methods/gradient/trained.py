@@ -1,45 +1,47 @@
 """Turns a strategy, a few parts, into a learner that trains a network task by task."""
 
-from dataclasses import replace
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ugcl_jax.errors import InputError, notify
-from ugcl_jax.graphs.batching import example_graph
+from ugcl_jax.graphs.arrays import bits_of, drawn_bits, key_of, padded_to
+from ugcl_jax.graphs.batching import Shape, example_graph
 from ugcl_jax.graphs.collection import Items
-from ugcl_jax.graphs.devices import mesh_of
+from ugcl_jax.graphs.devices import device_memory, mesh_of
 from ugcl_jax.graphs.padded import GraphsTuple
 from ugcl_jax.graphs.units import UNITS
-from ugcl_jax.methods.contract import (
-    Info,
-    Learner,
-    Purpose,
-    State,
-    check_scenario,
-    generator,
-    key_for,
-)
-from ugcl_jax.methods.gradient.branches import Setup, Stage, task_sources, with_teacher_outputs
-from ugcl_jax.methods.gradient.layout import ParameterLayout
-from ugcl_jax.methods.gradient.objectives import objective_of, read_outputs
-from ugcl_jax.methods.gradient.optimizers import OptimizerFactory, optimizer_factory
-from ugcl_jax.methods.gradient.step import Update
-from ugcl_jax.methods.gradient.strategy import Strategy, check_strategy, transforms_of
-from ugcl_jax.methods.gradient.training import trace_loss, train
+from ugcl_jax.methods.contract import Info, Learner, Purpose, State, check_scenario, generator
+from ugcl_jax.methods.gradient import planning
+from ugcl_jax.methods.gradient.extras import extras_at, found, origins_of, resized, with_extras
+from ugcl_jax.methods.gradient.jobs import Job, Outcome
+from ugcl_jax.methods.gradient.memory import BalancedBuffer, Everything
+from ugcl_jax.methods.gradient.method import Course, Finish, GradientMethod
+from ugcl_jax.methods.gradient.objectives import objective_of
+from ugcl_jax.methods.gradient.planning import Demand, Plan
+from ugcl_jax.methods.gradient.strategy import Stage, Strategy, check_strategy, transforms_of
 from ugcl_jax.methods.labelling import labelling_of
 from ugcl_jax.methods.settings import Settings, with_defaults
-from ugcl_jax.methods.targets import ClassMasks
 from ugcl_jax.models.backbones.classifier import Classifier
 from ugcl_jax.models.backbones.custom import Backbone, as_classifier
-from ugcl_jax.models.backbones.inference import infer
+from ugcl_jax.models.backbones.inference import embed, scoring_shape
 from ugcl_jax.models.backbones.network import Network
 from ugcl_jax.models.checks import described
-from ugcl_jax.models.params import Params
-from ugcl_jax.models.readouts.head import with_classes
+from ugcl_jax.models.params import Params, dense
+from ugcl_jax.models.readouts.head import capacity_for, known_classes, with_capacity, with_classes
 from ugcl_jax.models.scaler import fit_scaler, scale_graph, scale_items
+from ugcl_jax.training.optimizers import OwnOptimizer, optimizer_of
+from ugcl_jax.training.schedule import Use
+from ugcl_jax.training.scoring import read_outputs
+from ugcl_jax.training.shapes import rounded
+from ugcl_jax.training.step import Task
+from ugcl_jax.training.teacher import Teachers
+from ugcl_jax.training.trainer import BY_SHARE, Bound, Hyper, Trainer, bind
 
 
 def trained(
@@ -54,14 +56,16 @@ def trained(
         settings: for the scenario, the steps and the default parts.
         strategy: what is added to plain training, such as that from `make_strategy`.
         network: a `Network`, or a `Backbone` such as that from `from_flax`. It takes the place of
-            the settings `backbone`, `width`, `depth` and `first_residual`.
+            the settings `backbone`, `width`, `depth`, `first_residual` and `dropout`.
         optimizer: any optax transformation, or a function from a task's number of steps to one.
             It starts afresh in each task, and takes the place of `learning_rate` and
-            `weight_decay`. It gets gradients that `clip_norm` and the transforms have acted on.
+            `weight_decay`. It gets gradients that `clip_norm`, hooks and transforms have acted on.
     """
     given = network_of(settings) if network is None else network
     classifier = as_classifier(given, classifies_graphs=_items_are_graphs(settings))
-    return gradient_learner(settings, settings.scenario, strategy, classifier, optimizer)
+    return NetworkTraining.of(
+        settings, settings.scenario, strategy, classifier, optimizer
+    ).learner()
 
 
 def network_of(settings: Settings) -> Network:
@@ -70,109 +74,321 @@ def network_of(settings: Settings) -> Network:
     return Network(_items_are_graphs(settings), *shape, settings.dropout)
 
 
-def gradient_learner(
-    settings: Settings, scenario: str, strategy: Strategy, network: Classifier, optimizer: Any
-) -> Learner:
-    """`trained`, for items of `scenario`."""
-    check_strategy(strategy)
-    settings = with_defaults(settings, {"softmax": strategy.softmax, "alpha": strategy.alpha})
-    setup = Setup(settings, network, UNITS[scenario], strategy.terms, mesh_of(settings.devices))
-    optimizers, objective = optimizer_factory(settings, optimizer), objective_of(settings)
-    width = labelling_of(settings).width
+@dataclass(frozen=True, eq=False)
+class NetworkTraining(GradientMethod):
+    """The host's side of training: names, scaling, the stored items, and a strategy's host parts.
 
-    def learn(state: State, task: Items) -> tuple[State, Info]:
-        check_scenario(scenario, task)
-        grown, task = objective.grown(state, task.labels), task.compact()
-        model = state.model or _first_model(network, state, task)
-        task = scale_items(model["scaler"], task)
-        memory = _remembered(strategy, state, task)
-        if strategy.retrains and memory is not None:
-            task = memory
-        params = with_classes(model["params"], width(grown.classes))
-        masks, stage = objective.masks(state, grown, task.labels), Stage(setup, grown, params, task)
-        if not state.tasks:
-            _rehearse(stage, masks, memory)
-        params, info = _fit(strategy, optimizers, stage, masks, memory)
-        if strategy.shortlist is not None:
-            memory = _remembered(strategy, state, strategy.shortlist(stage._replace(params=params)))
-        state = replace(
-            stage.state, model=model | (grown.model or {}) | {"params": params}, memory=memory
+    Attributes:
+        hyper: the numbers that the `trainer` leaves out.
+    """
+
+    settings: Settings
+    strategy: Strategy
+    trainer: Trainer
+    hyper: Hyper
+    plan: Plan = field(default_factory=Plan)
+
+    @classmethod
+    def of(
+        cls,
+        settings: Settings,
+        scenario: str,
+        strategy: Strategy,
+        network: Classifier,
+        optimizer: Any,
+    ) -> Self:
+        """For items of `scenario`."""
+        check_strategy(strategy)
+        settings = with_defaults(settings, {"softmax": strategy.softmax, "alpha": strategy.alpha})
+        optimizer, keys = optimizer_of(optimizer), ["clip_norm", "class_balance"]
+        keys += [] if isinstance(optimizer, OwnOptimizer) else ["learning_rate", "weight_decay"]
+        hyper = {key: float(getattr(settings, key)) for key in keys}
+        if any(term.on == "stored" for term in strategy.terms):
+            hyper["alpha"] = BY_SHARE if settings.alpha is None else settings.alpha
+        if isinstance(network, Network) and network.dropout:
+            # Any rate but zero compiles to the same program.
+            hyper["dropout"], network = network.dropout, replace(network, dropout=0.5)
+        given, hops = settings.fanouts, network.hops
+        trainer = Trainer(
+            network=network,
+            scenario=scenario,
+            optimizer=optimizer,
+            terms=bind(strategy.terms, hyper),
+            hooks=bind(strategy.hooks, hyper),
+            batch_size=settings.batch_size,
+            replay_size=settings.replay_size or settings.batch_size,
+            fanouts=(given + given[-1:] * hops)[:hops],
+            own_softmax=settings.softmax == "task",
+            freezes=strategy.freezes,
+            mesh=mesh_of(settings.devices),
         )
-        if strategy.consolidate is not None:
-            state = replace(state, extras=strategy.consolidate(Stage(setup, state, params, task)))
-        return replace(state, tasks=state.tasks + 1), info
+        return cls(settings, strategy, trainer, hyper)
 
-    def predict(model: Any, graph: GraphsTuple) -> jax.Array:
-        outputs = network.apply(model["params"], scale_graph(model["scaler"], graph))
-        return jnp.where(outputs.known, read_outputs(model, outputs.logits), -jnp.inf)
+    @property
+    def stores_examples(self) -> bool:
+        return self.strategy.remember is not None
 
-    def score(state: State, items: Items) -> np.ndarray:
+    @property
+    def program(self) -> Hashable:
+        return self.trainer, self.settings.shapes, self.settings.parallel_runs
+
+    @property
+    def shares_plans(self) -> bool:
+        """With a plan of its own, a run rounds alike whatever else is run beside it."""
+        runs = self.settings.parallel_runs
+        return planning.takes_one_shape(self.settings) or (
+            runs > 1 if runs else bool(device_memory())
+        )
+
+    def with_plan(self, plan: Plan) -> Self:
+        return replace(self, plan=plan)
+
+    def plan_for(self, runs: Sequence[tuple[Self, Course]]) -> Plan:
+        demands, classes, tasks = [], 0, 0
+        for method, course in runs:
+            for number, (demand, outputs) in enumerate(method._foreseen(course)):
+                demands += [demand] * (demand is not None)
+                classes, tasks = max(classes, outputs), max(tasks, number + 1)
+        scoring = np.max([scoring_shape(course.scored) for _, course in runs], axis=0).tolist()
+        plan = Plan(classes=classes, teachers=tasks, scoring=Shape(*scoring))
+        width = getattr(self.trainer.network, "width", self.settings.width)
+        if demands:
+            plan = plan.for_demands(demands, width, planning.takes_one_shape(self.settings))
+        features = max((demand.features for demand in demands), default=0)
+        lanes = planning.lanes_for(self.settings, self.trainer, plan, width, features, len(runs))
+        return plan._replace(lanes=lanes)
+
+    def start(self, state: State, task: Items) -> tuple[Job, Finish]:
+        check_scenario(self.trainer.scenario, task)
+        strategy, objective = self.strategy, objective_of(self.settings)
+        grown, task = objective.grown(state, task.labels), task.compact()
+        model = state.model or self._first_model(state, task)
+        task = scale_items(model["scaler"], task)
+        memory = self._remembered(state, task)
+        task = memory if strategy.retrains and memory is not None else task
+        params = with_classes(model["params"], self._width(grown))
+        params = self.trainer.with_own_params(params, self._first_bits(state))
+        stage = Stage(self, grown, jax.device_get(params), task)
+        if (
+            strategy.freezes
+            and state.tasks
+            and self._width(grown) == known_classes(model["params"]).sum()
+        ):
+            notify("the network is frozen and there is no new class, so nothing is learnt")
+        stored = memory if strategy.replays_task and state.tasks else state.memory
+        job = self._job(stage, model["params"], stored)
+
+        def finish(outcome: Outcome) -> tuple[State, Info]:
+            params, kept = with_capacity(outcome.params, len(known_classes(stage.params))), memory
+            if strategy.shortlist is not None:
+                kept = self._remembered(state, strategy.shortlist(stage._replace(params=params)))
+            after = replace(
+                grown, model=model | (grown.model or {}) | {"params": params}, memory=kept
+            )
+            extras = self._extras(
+                Stage(self, after, params, task), job.trainer.hooks, outcome.hooks
+            )
+            return replace(after, extras=extras, tasks=state.tasks + 1), outcome.info
+
+        return job, finish
+
+    def predict(self, model: Any, graph: GraphsTuple) -> jax.Array:
+        outputs = self.trainer.network.apply(model["params"], scale_graph(model["scaler"], graph))
+        return jnp.where(outputs.known, read_outputs(model.get("goals"), outputs.logits), -jnp.inf)
+
+    def score(self, state: State, items: Items) -> np.ndarray:
+        logits = dense(state.model["params"]["head"], self.embed(state, items))
+        return read_outputs(state.model.get("goals"), logits)[:, : self._width(state)]
+
+    def embed(self, state: State, items: Items) -> np.ndarray:
         scaled = scale_items(state.model["scaler"], items.compact())
-        logits = infer(network, state.model["params"], scaled).logits
-        return read_outputs(state.model, logits)[:, : width(state.classes)]
+        return embed(self.trainer.network, state.model["params"], scaled, self.plan.scoring)
 
-    return Learner(State, learn, predict, score, stores_examples=strategy.remember is not None)
+    def encoded(self, state: State, items: Items) -> np.ndarray:
+        """The labels of `items` as a batch holds them."""
+        return objective_of(self.settings).encode(state, items.labels)
+
+    def _width(self, state: State) -> int:
+        return labelling_of(self.settings).width(state.classes)
+
+    def _first_bits(self, state: State) -> Any:
+        return drawn_bits(bits_of(state.seed), state.tasks, Use.WEIGHTS)
+
+    def _first_model(self, state: State, task: Items) -> Params:
+        network = self.trainer.network
+        features = example_graph(task.graphs) if network.reads_edge_features else task.graphs.width
+        return {
+            "scaler": fit_scaler(task, network.reads_edge_features, network.standardises),
+            "params": jax.device_get(network.init(key_of(self._first_bits(state)), features)),
+        }
+
+    def _remembered(self, state: State, task: Items) -> Items | None:
+        remember = self.strategy.remember
+        if remember is None:
+            return None
+        if isinstance(remember, BalancedBuffer):
+            return remember.after(state.memory, task, drawn_bits(bits_of(state.seed), state.tasks))
+        memory = remember(state.memory, task, generator(state, Purpose.SELECTION))
+        if memory is not None and not isinstance(memory, Items):
+            raise InputError(f"remember should give Items or None, but gave {described(memory)}")
+        return memory or None
+
+    @cached_property
+    def _tracks_origins(self) -> bool:
+        return self.strategy.own_teachers or self.trainer.replays_by_task
+
+    def _outline(
+        self, state: State, task: Items, stored: Items | None, origins: Any
+    ) -> tuple[planning.Outline, Demand]:
+        trainer, bits = self.trainer, drawn_bits(bits_of(state.seed), state.tasks)
+        terms = [term.part for term in trainer.terms_on("stored")]
+        has_rules = bool(trainer.hooks) or self.strategy.transform is not None
+        replays = self.stores_examples and (bool(terms) or has_rules)
+        outline = planning.outline_of(
+            trainer, self.settings.batching, task, stored, origins, bits, replays
+        )
+        # A fault in a user's term should not wait for the second task.
+        modules = (str(getattr(term.loss, "__module__", "")) for term in terms)
+        rehearses = replays and not all(module.startswith("ugcl_jax.") for module in modules)
+        return outline, planning.demand_of(trainer, outline, self.settings.epochs, rehearses)
+
+    def _foreseen(self, course: Course) -> Iterator[tuple[Demand | None, int]]:
+        """Each task's demand and number of outputs. No built-in buffer depends on training."""
+        strategy, state, scaler = self.strategy, State(course.seed), None
+        remember, labelling = strategy.remember, labelling_of(self.settings)
+        rule = remember.rule if isinstance(remember, BalancedBuffer) else None
+        is_known = remember is None or rule is not None or isinstance(remember, Everything)
+        for task in course.tasks:
+            check_scenario(self.trainer.scenario, task)
+            state, demand = (
+                replace(state, classes=labelling.grown(state.classes, task.labels)),
+                None,
+            )
+            if is_known:
+                if rule is not None and rule.selection != "random":
+                    scaler = scaler or fit_scaler(
+                        task, standardise=self.trainer.network.standardises
+                    )
+                    task = scale_items(scaler, task)
+                memory = self._remembered(state, task)
+                stored, origins = (
+                    memory if strategy.replays_task and state.tasks else state.memory,
+                    None,
+                )
+                if stored is not None and self.trainer.replays_by_task:
+                    state = replace(state, extras=origins_of(stored, state.extras, state.tasks - 1))
+                    origins = state.extras["origins"]
+                task = memory if strategy.retrains and memory is not None else task
+                demand = self._outline(state, task, stored, origins)[1]
+                state = replace(state, memory=memory)
+            yield demand, capacity_for(self._width(state))
+            state = replace(state, tasks=state.tasks + 1)
+
+    def _job(self, stage: Stage, previous: Params, stored: Items | None) -> Job:
+        _, state, params, task = stage
+        origins = None
+        if stored is not None and self._tracks_origins:
+            origins = origins_of(stored, state.extras, state.tasks)["origins"]
+        outline, demand = self._outline(state, task, stored, origins)
+        plan = self.plan
+        if not plan.holds(demand):
+            sizing = len(params["head"]["kernel"]), planning.takes_one_shape(self.settings)
+            plan = plan.for_demands([demand], *sizing)
+
+        # A transform's arrays have the length of the parameters that its stage was shown.
+        capacity = max(len(known_classes(params)), plan.classes * (self.strategy.transform is None))
+        params = with_capacity(params, capacity)
+
+        def encode(items: Items) -> np.ndarray:
+            labels = self.encoded(state, items)
+            return labels if labels.ndim == 1 else padded_to(labels.T, capacity, np.nan).T
+
+        def as_teacher(own: Params) -> Params:
+            return with_capacity(params | {key: own[key] for key in ("body", "head")}, capacity)
+
+        labels = encode(task)
+        classes = (
+            np.isin(np.arange(capacity), labels) if labels.ndim == 1 else known_classes(params)
+        )
+        arrays = planning.arrays_of(self.trainer, outline, demand, plan, encode, classes)
+        teachers = Teachers(as_teacher(previous))
+        if arrays.replay is not None and (self.strategy.teachers or self.strategy.own_teachers):
+            replaying = stage._replace(state=replace(state, memory=stored))
+            models, choices = self._teachers(replaying, origins)
+            models = [as_teacher(model) for model in models]
+            models += models[-1:] * (rounded(max(len(models), plan.teachers), 1) - len(models))
+            stack = jax.tree.map(lambda *leaves: np.stack(leaves), *models)
+            teachers = Teachers(
+                teachers.previous, stack, padded_to(choices, len(arrays.replay.pool.owners))
+            )
+
+        hooks = self._hooks(stage, params)
+        optimizer = self.trainer.optimizer.for_lengths(arrays.shapes.lengths)
+        trainer = replace(self.trainer, optimizer=optimizer, hooks=tuple(hook for hook, _ in hooks))
+        counts = np.int32(state.tasks), np.int32(demand.need.steps), np.uint32(outline.bits)
+        now = Task(arrays.feed, arrays.replay, teachers, classes, *counts)
+        hyper = {key: np.float32(value) for key, value in self.hyper.items()}
+        given = plan.lanes if arrays.is_resident else 1, arrays.is_resident, params
+        return Job(
+            trainer,
+            arrays.shapes,
+            *given,
+            tuple(own for _, own in hooks),
+            now,
+            hyper,
+            arrays.sample,
+        )
+
+    def _teachers(self, stage: Stage, origins: Any) -> tuple[list[Params], np.ndarray]:
+        """The models that teach the stored items, and each item's place among them."""
+        if self.strategy.teachers is not None:
+            pairs = self.strategy.teachers(stage)
+        else:
+            models = found(stage.state.extras, "models") or {}
+            tasks = () if origins is None else np.unique(origins)
+            pairs = [(models.get(str(task), stage.params), origins == task) for task in tasks]
+        choices = np.full(len(stage.state.memory or ()), len(pairs), np.int32)
+        for number, (_, mask) in enumerate(pairs):
+            choices[mask] = number
+        return [*(jax.device_get(params) for params, _ in pairs), stage.params], choices
+
+    def _hooks(self, stage: Stage, params: Params) -> list[tuple[Bound, Any]]:
+        """The strategy's hooks and its transforms, in the order of a chain, with their states."""
+        hooks = []
+        for hook, first in zip(self.trainer.hooks, self.trainer.hook_states(params), strict=True):
+            saved, first = extras_at(stage.state.extras, hook.part.place), jax.device_get(first)
+            is_saved = isinstance(saved, dict) and saved.keys() >= first.keys()
+            hooks.append(
+                (hook, resized({key: saved[key] for key in first}, first) if is_saved else first)
+            )
+        hooks += [(Bound(hook), held) for hook, held in transforms_of(self.strategy, stage)]
+        return sorted(hooks, key=lambda pair: pair[0].part.place)
+
+    def _extras(self, stage: Stage, hooks: tuple[Bound, ...], states: tuple[Any, ...]) -> Any:
+        """After a task: those of `consolidate`, the hooks' states, and the stored items' origins."""
+        strategy, state = self.strategy, stage.state
+        extras = state.extras if strategy.consolidate is None else strategy.consolidate(stage)
+        own = (states[hooks.index(hook)] for hook in self.trainer.hooks)
+        likes, taken = jax.device_get(self.trainer.hook_states(stage.params)), set()
+        for hook, values, like in zip(self.trainer.hooks, own, likes, strict=True):
+            for key in taken & (keys := {(hook.part.place, key) for key in like}):
+                raise InputError(
+                    f"two hooks keep {key[1]!r}; rename one, or chain a Strategy for each"
+                )
+            extras, taken = (
+                with_extras(extras, hook.part.place, resized(values, like)),
+                taken | keys,
+            )
+        if state.memory is not None and self._tracks_origins:
+            kept: dict[str, Any] = origins_of(state.memory, state.extras, state.tasks)
+            if strategy.own_teachers:
+                models = (found(state.extras, "models") or {}) | {str(state.tasks): stage.params}
+                kept["models"] = {
+                    str(task): models[str(task)] for task in np.unique(kept["origins"])
+                }
+            extras = with_extras(extras, (), kept)
+        return extras
 
 
 def _items_are_graphs(settings: Settings) -> bool:
     return UNITS[settings.scenario].gather(of_graphs=True, of_nodes=False)
-
-
-def _first_model(network: Classifier, state: State, task: Items) -> Params:
-    reads_edges = network.reads_edge_features
-    features = example_graph(task.graphs) if reads_edges else task.graphs.width
-    return {
-        "scaler": fit_scaler(task, reads_edges, network.standardises),
-        "params": jax.device_get(network.init(key_for(state, Purpose.WEIGHTS), features)),
-    }
-
-
-def _remembered(strategy: Strategy, state: State, task: Items) -> Items | None:
-    if strategy.remember is None:
-        return None
-    memory = strategy.remember(state.memory, task, generator(state, Purpose.SELECTION))
-    if memory is not None and not isinstance(memory, Items):
-        raise InputError(f"remember should give Items or None, but gave {described(memory)}")
-    return memory
-
-
-def _rehearse(stage: Stage, masks: ClassMasks, memory: Items | None) -> None:
-    """Trace a user's terms, which act from the second task on, before the first is trained."""
-    modules = (getattr(term.loss, "__module__", "") for term in stage.setup.terms)
-    if not all(str(module).startswith("ugcl_jax.") for module in modules):
-        later = stage._replace(state=replace(stage.state, tasks=1, memory=memory))
-        trace_loss(
-            ParameterLayout.of(stage.params).flatten(stage.params), task_sources(later, masks)
-        )
-
-
-def _fit(
-    strategy: Strategy,
-    optimizers: OptimizerFactory,
-    stage: Stage,
-    masks: ClassMasks,
-    memory: Items | None,
-) -> tuple[Params, Info]:
-    """`memory` is the buffer with the task's items in it."""
-    setup, state, params, _ = stage
-    replaying = stage
-    if strategy.replays_task and state.tasks:
-        replaying = stage._replace(state=replace(state, memory=memory))
-    teachers = strategy.teachers(replaying) if strategy.teachers else None
-    sources = with_teacher_outputs(replaying, task_sources(replaying, masks), teachers)
-    layout, trains = ParameterLayout.of(params), setup.network.trains(params)
-    if strategy.freezes and state.tasks:
-        is_new = masks.known & ~masks.old
-        if not is_new.any():
-            notify("the network is frozen and there is no new class, so nothing is learnt")
-        head = trains["head"] | {"kernel": is_new, "bias": is_new}
-        trains = {"body": jax.tree.map(lambda _: False, params["body"]), "head": head}
-    transforms = transforms_of(strategy, stage)
-    update = Update(
-        clip_norm=np.float32(setup.settings.clip_norm),
-        aux=tuple(transform.held for transform in transforms),
-        optimizer=optimizers(layout, setup.network.decays(params), len(sources[0].feed.epochs)),
-        trains=layout.flatten(trains) > 0,
-    )
-    flat, info = train(layout.flatten(params), sources, transforms, update)
-    return layout.unflatten(flat), info

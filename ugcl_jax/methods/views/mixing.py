@@ -7,10 +7,10 @@ import numpy as np
 from scipy.linalg import solve_triangular
 from scipy.special import log_softmax
 
+from ugcl_jax.graphs.arrays import array_module
 from ugcl_jax.methods.closed_form.calibration import least_brier
 from ugcl_jax.methods.targets import CLASSES, NUMBER, Target
 from ugcl_jax.methods.views.keeping import Examples
-from ugcl_jax.models.readouts.moments import array_module
 
 PRIOR_ITEMS = 20.0
 """The weights are drawn towards their defaults about as hard as so many labels would draw them.

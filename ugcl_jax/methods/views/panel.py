@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ugcl_jax.graphs.arrays import array_module
 from ugcl_jax.methods.checks import HeldOut, checked
 from ugcl_jax.methods.closed_form.calibration import (
     DEFAULT_SHRINKAGE,
@@ -22,7 +23,6 @@ from ugcl_jax.methods.views.keeping import Encodings, Examples
 from ugcl_jax.methods.views.mixing import MIXERS, share_factors
 from ugcl_jax.methods.views.readouts import Evidence, Linear, Readout
 from ugcl_jax.models.params import Params, as_float32
-from ugcl_jax.models.readouts.moments import array_module
 
 SEARCHED = "searched"
 """In a tally, its number of items when the shrinkages were last searched, if none has left."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from ugcl_jax.graphs.arrays import array_module
 from ugcl_jax.methods.closed_form.calibration import ShrinkageRange
 from ugcl_jax.methods.closed_form.solving import read_out
 from ugcl_jax.methods.closed_form.sums import (
@@ -32,7 +33,7 @@ from ugcl_jax.models.params import Params, as_float32
 from ugcl_jax.models.ranges import with_cells
 from ugcl_jax.models.readouts import host_kernels, kernels, leave_one_out
 from ugcl_jax.models.readouts.leave_one_out import Hints, Probes
-from ugcl_jax.models.readouts.moments import Moments, array_module, inverse_deviations, moments_of
+from ugcl_jax.models.readouts.moments import Moments, inverse_deviations, moments_of
 
 PILOT = 1024
 """A kernel's shrinkage is chosen on so many of the kept items."""

@@ -84,7 +84,7 @@ class BackboneClassifier(Classifier):
             own = self.backbone.init(own_key, graph)
         check_arrays("a backbone's init", own)
         width = jax.eval_shape(self._states, own, graph).shape[1]
-        if not _stays_finite(self, own, graph, key):
+        if not isinstance(key, jax.core.Tracer) and not _stays_finite(self, own, graph, key):
             raise InputError(
                 "the backbone should give finite states and gradients on padding nodes, whose "
                 "features are zero and which may have no edge; guard divisions, roots and maxima"

@@ -1,4 +1,4 @@
-"""A network's outputs on host graphs of any number and size."""
+"""A network's embeddings of host graphs of any number and size."""
 
 from functools import partial
 from typing import Any
@@ -7,7 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ugcl_jax.graphs.batching import batches, bucket, fill, stack_sparse
+from ugcl_jax.graphs.batching import (
+    BATCH_NODES,
+    Shape,
+    batches,
+    bucket,
+    fill,
+    graph_loads,
+    shape_for,
+    stack_sparse,
+    usual_shape,
+)
 from ugcl_jax.graphs.collection import GraphSet, Items
 from ugcl_jax.graphs.compiling import quick_jit
 from ugcl_jax.graphs.indexing import take_rows
@@ -16,36 +26,41 @@ from ugcl_jax.graphs.sampling import in_degrees
 from ugcl_jax.graphs.units import UNITS
 from ugcl_jax.models.backbones.classifier import Classifier
 from ugcl_jax.models.backbones.network import Network
-from ugcl_jax.models.params import Params, dense
-from ugcl_jax.models.readouts.head import Outputs, known_classes
+from ugcl_jax.models.params import Params
+from ugcl_jax.models.readouts.head import empty_head
 
 CHUNK_NODES = 32_768
 CHUNK_EDGES = 1_048_576
 """A graph with more nodes or edges than a chunk is worked through a layer at a time."""
 
 
-def infer(network: Classifier, params: Params, items: Items, states: bool = False) -> Outputs:
-    """Outputs as NumPy arrays, with a row of logits for each item.
-
-    With `states`, also the state of every node and the embedding of every graph.
-    """
+def embed(
+    network: Classifier, params: Params, items: Items, shape: Shape | None = None
+) -> np.ndarray:
+    """(K, H) what the output layer reads of each item, in batches of `shape` if one is given."""
     graphs, unit = items.graphs, UNITS[items.scenario]
     if not network.reads_edge_features:
         graphs = graphs.without_edge_data()
-    known, params = np.asarray(known_classes(params)), jax.device_put(params)
-    too_large = graphs.node_count > CHUNK_NODES or graphs.adjacency.nnz > CHUNK_EDGES
-    if unit.is_one_graph and too_large and isinstance(network, Network):
-        nodes = layer_by_layer(network, params, graphs)
-        return Outputs(nodes, None, np.asarray(dense(params["head"], nodes[items.index])), known)
+    # Without the output layer, no new class changes a shape.
+    params = jax.device_put(
+        {"body": params["body"], "head": empty_head(len(params["head"]["kernel"]))}
+    )
+    if unit.is_one_graph and _is_large(graphs) and isinstance(network, Network):
+        return layer_by_layer(network, params, graphs)[items.index]
     parts = []
-    for members, packed in batches(graphs):
-        nodes, pooled, logits, _ = jax.device_get(_apply(network, params, *packed[:2]))
-        node_count = int(packed.graph.n_node[: len(members)].sum())
-        pooled = None if pooled is None else pooled[: len(members)]
-        logits = logits[: unit.gather(len(members), node_count)]
-        parts.append((nodes[:node_count], pooled, logits) if states else (None, None, logits))
-    nodes, pooled, logits = jax.tree.map(lambda *rows: np.concatenate(rows), *parts)
-    return Outputs(nodes, pooled, logits[items.index], known)
+    for members, packed in batches(graphs, shape=shape):
+        count = unit.gather(len(members), int(packed.graph.n_node[: len(members)].sum()))
+        parts.append(np.asarray(_embed(network, params, *packed[:2]))[:count])
+    return np.concatenate(parts)[items.index]
+
+
+def scoring_shape(items: Items) -> Shape:
+    """A shape for `embed` that suits these items, and any fewer."""
+    graphs = items.compact().graphs
+    total = graph_loads(graphs).sum(axis=0)
+    if len(graphs) > 1 or _is_large(graphs):
+        return usual_shape(total, BATCH_NODES if total[0] > BATCH_NODES // 8 else BATCH_NODES // 8)
+    return shape_for(total)
 
 
 def layer_by_layer(
@@ -73,7 +88,7 @@ def layer_by_layer(
             span = slice(matrix.indptr[start], matrix.indptr[end])
             counts = np.pad(loads[start:end, 0], (0, height - (end - start)))[None]
             parts = matrix.indices[span], matrix.data[span]
-            stacked = stack_sparse(counts, *parts, (slots, capacity), gradients=False)
+            stacked = stack_sparse(counts, *parts, (slots, capacity))
             block = jax.tree.map(lambda part: part[0], stacked)
             features = None
             if graphs.edge_features is not None:
@@ -84,9 +99,14 @@ def layer_by_layer(
     return states[:count]
 
 
+def _is_large(graphs: GraphSet) -> bool:
+    return graphs.node_count > CHUNK_NODES or graphs.adjacency.nnz > CHUNK_EDGES
+
+
 @partial(quick_jit, static_argnums=0)
-def _apply(network: Classifier, params: Params, graph: GraphsTuple, plan: Plan) -> Outputs:
-    return network.apply(params, graph, plan=plan)
+def _embed(network: Classifier, params: Params, graph: GraphsTuple, plan: Plan) -> jax.Array:
+    outputs = network.apply(params, graph, plan=plan)
+    return outputs.pooled if network.classifies_graphs else outputs.nodes
 
 
 @partial(quick_jit, static_argnums=(0, 1))

@@ -39,7 +39,6 @@ def with_hubs(packed: Packed, is_hub: np.ndarray) -> Packed:
         edges,
         np.ones(len(edges), np.float32),
         (edge_slots, edge_slots),
-        gradients=False,
     )
     hubs = Hubs(
         np.pad(nodes.astype(np.int32), spare, constant_values=slots),

@@ -11,11 +11,11 @@ import jax
 import numpy as np
 from scipy import sparse
 
+from ugcl_jax.graphs.arrays import array_module
 from ugcl_jax.graphs.collection import GraphSet, csr
 from ugcl_jax.models.encoders.ranged_features import has_own_scale, row_length
 from ugcl_jax.models.params import Params, as_float32, host_generator
 from ugcl_jax.models.ranges import clipped, saturated, standardised, widened, with_cells
-from ugcl_jax.models.readouts.moments import array_module
 
 SKETCH_HASHES = 2
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ugcl_jax.graphs.arrays import array_module
 from ugcl_jax.graphs.collection import GraphSet
 from ugcl_jax.graphs.cycles import LARGEST_COUNTED, cycle_counts
 from ugcl_jax.graphs.hashing import mix32
@@ -23,7 +24,6 @@ from ugcl_jax.models.encoders.contract import Encoded, FrozenEncoder, settled
 from ugcl_jax.models.encoders.ranged_features import edge_width
 from ugcl_jax.models.params import Params, as_float32, host_generator
 from ugcl_jax.models.ranges import with_cells
-from ugcl_jax.models.readouts.moments import array_module
 
 COUNT_STEPS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
 """A substructure sets one bit for each of these counts that it reaches."""

@@ -80,3 +80,13 @@ def with_classes(params: Params, count: int) -> Params:
         "known": (np.arange(capacity) < count).astype(np.float32),
     }
     return params | {"head": head}
+
+
+def with_capacity(params: Params, capacity: int) -> Params:
+    """Host `params` whose output layer has so many slots: spare ones are added, or cut off."""
+
+    def resized(part: Any) -> np.ndarray:
+        part = np.asarray(part)[..., :capacity]
+        return np.pad(part, [(0, 0)] * (part.ndim - 1) + [(0, capacity - part.shape[-1])])
+
+    return params | {"head": jax.tree.map(resized, params["head"])}

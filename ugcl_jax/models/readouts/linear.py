@@ -12,7 +12,8 @@ import jax
 import numpy as np
 
 from ugcl_jax.errors import InputError
-from ugcl_jax.models.readouts.moments import Moments, array_module
+from ugcl_jax.graphs.arrays import array_module
+from ugcl_jax.models.readouts.moments import Moments
 
 
 def lda(moments: Moments, shrinkage: Any) -> tuple[Any, Any]:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ugcl_jax.errors import InputError, listing
+from ugcl_jax.graphs.arrays import array_module
 
 
 @jax.tree_util.register_dataclass
@@ -128,11 +129,6 @@ def inverse_deviations(moments: Moments) -> np.ndarray:
     deviations = np.sqrt((np.diag(moments.scatter) + between) / moments.counts.sum())
     varies = deviations > 1e-5 * np.abs(moments.centre) + 1e-7
     return varies / np.where(varies, deviations, 1)
-
-
-def array_module(*trees: Any) -> Any:
-    """`jax.numpy` if any leaf is an array of JAX's, and otherwise `numpy`."""
-    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
 
 
 def _combined(first: Moments, second: Moments, sign: int) -> Moments:

@@ -73,7 +73,7 @@ def condensed(
     costs far less than drawing a matrix.
     """
     (rows, shares), width = start, start[0].shape[1] + 1
-    kernel = jax.random.uniform(key, (width, ENCODER_WIDTH), minval=-1, maxval=1)
+    kernel = jax.random.uniform(key, (width, ENCODER_WIDTH), rows.dtype, minval=-1, maxval=1)
     adam = optax.adam(rate)
 
     def mean_embedding(rows: jax.Array, shares: jax.Array, signs: jax.Array) -> jax.Array:

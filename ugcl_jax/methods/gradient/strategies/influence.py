@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ugcl_jax.graphs.collection import Items
-from ugcl_jax.methods.gradient.branches import Stage
-from ugcl_jax.methods.gradient.criteria import criterion_for
+from ugcl_jax.methods.gradient.strategy import Stage
 from ugcl_jax.methods.labelling import labelling_of
-from ugcl_jax.models.backbones.inference import infer
+from ugcl_jax.models.backbones.inference import embed
+from ugcl_jax.models.params import dense
+from ugcl_jax.models.readouts.head import known_classes
+from ugcl_jax.training.criteria import criterion_for
 
 DAMPING = 1e-2
 """Added to the Hessian's diagonal, for inputs of unit mean square: a softmax's is singular."""
@@ -19,11 +21,10 @@ DAMPING = 1e-2
 
 def most_influential(count: int, stage: Stage) -> Items:
     """The `count` items of each class whose removal would raise the task's loss the most."""
-    setup, _, params, task = stage
-    outputs, labels = infer(setup.network, params, task, states=True), stage.encoded(task)
-    states = setup.unit.gather(outputs.pooled, outputs.nodes)[task.index]
-    loss = criterion_for(labels).loss
-    scores = np.asarray(influences(loss, states, outputs.logits, labels, outputs.known))
+    setup, state, params, task = stage
+    states, labels = embed(setup.trainer.network, params, task), setup.encoded(state, task)
+    given = states, dense(params["head"], states), labels, known_classes(params)
+    scores = np.asarray(influences(criterion_for(labels).loss, *given))
     strata = labelling_of(setup.settings).strata(task.labels)
     members = (np.flatnonzero(strata == name) for name in np.unique(strata))
     best = [own[np.argsort(-scores[own], kind="stable")[:count]] for own in members]

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from ugcl_jax.graphs.padded import Batch
 from ugcl_jax.methods.gradient.strategies.replay import replay_strategy
 from ugcl_jax.methods.gradient.strategy import Strategy
-from ugcl_jax.methods.gradient.terms import Term
 from ugcl_jax.methods.settings import Settings
 from ugcl_jax.models.readouts.head import Outputs
+from ugcl_jax.training.terms import Term
 
 
 def der_plus_plus(settings: Settings) -> Strategy:
     """DER++ (Buzzega et al., 2020): replay of labels, and of the logits that items once had."""
     assert settings.distillation is not None
-    term = Term("logits", logit_error, settings.distillation)
+    term = Term("logits", logit_error, settings.distillation, weight_name="distillation")
     return replay_strategy(settings.model_copy(update={"teacher": "own-task"}), term)
 
 

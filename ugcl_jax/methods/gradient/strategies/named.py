@@ -7,20 +7,16 @@ from typing import Any, NamedTuple
 
 from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.units import UNITS
-from ugcl_jax.methods.gradient import terms
+from ugcl_jax.methods.gradient.memory import BUFFER_DEFAULTS, Everything, balanced_buffer
 from ugcl_jax.methods.gradient.strategies.condensation import cat
-from ugcl_jax.methods.gradient.strategies.gem import gem
+from ugcl_jax.methods.gradient.strategies.gem import a_gem, gem
 from ugcl_jax.methods.gradient.strategies.influence import most_influential
 from ugcl_jax.methods.gradient.strategies.later_replay import der_plus_plus, er_ace
 from ugcl_jax.methods.gradient.strategies.penalties import ewc, mas, twp
 from ugcl_jax.methods.gradient.strategies.replay import replay_strategy, structure_replay
+from ugcl_jax.methods.gradient.strategies.synaptic import si
 from ugcl_jax.methods.gradient.strategy import Strategy
 from ugcl_jax.methods.labelling import labelling_of
-from ugcl_jax.methods.memory.buffer import (
-    BUFFER_DEFAULTS,
-    Everything,
-    GrowingBuffer,
-)
 from ugcl_jax.methods.settings import (
     BufferSettings,
     CondensationSettings,
@@ -30,11 +26,13 @@ from ugcl_jax.methods.settings import (
     ReplaySettings,
     Settings,
     StructureSettings,
+    SynapticSettings,
     TeacherSettings,
     TopologySettings,
     keys_of,
     with_defaults,
 )
+from ugcl_jax.training import terms
 
 
 class StrategyRecipe(NamedTuple):
@@ -66,7 +64,11 @@ def er_gnn(settings: Settings) -> Strategy:
         assert settings.memory_per_class is not None
         shortlist = partial(most_influential, settings.memory_per_class)
         settings = settings.model_copy(update={"selection": "random"})
-    return replace(replay_strategy(settings), remember=GrowingBuffer(settings), shortlist=shortlist)
+    return replace(
+        replay_strategy(settings),
+        remember=balanced_buffer(settings, grows=True),
+        shortlist=shortlist,
+    )
 
 
 def distilling(settings: Settings) -> Strategy:
@@ -86,6 +88,8 @@ STRATEGIES = {
     "ewc": StrategyRecipe(ewc, _PENALTY, {"penalty": 1000.0}),
     "mas": StrategyRecipe(mas, _PENALTY, {"penalty": 1.0}),
     "twp": StrategyRecipe(twp, _PENALTY | keys_of(TopologySettings), {"penalty": 100.0}),
+    "si": StrategyRecipe(si, keys_of(SynapticSettings, "penalty"), {"penalty": 1.0}),
+    "a-gem": StrategyRecipe(a_gem, keys_of(BufferSettings, "replay_size"), BUFFER_DEFAULTS),
     "gem": StrategyRecipe(
         gem, keys_of(BufferSettings, ProjectionSettings, "replay_size"), BUFFER_DEFAULTS
     ),

@@ -3,42 +3,43 @@
 The penalties of all old tasks, sum over s of I_s (theta - theta_s)^2, equal I (theta - anchor)^2 up
 to a constant, where I is the sum of the I_s and the anchor is their weighted mean of the theta_s.
 So neither the state nor a step grows with the number of tasks.
+
+Each I_s is the mean of a measure, which takes a `Step` or a `TaskEnd`, parameters and a batch, and
+gives a tree like the parameters.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
-from ugcl_jax.graphs.devices import over_shards
 from ugcl_jax.graphs.padded import Batch
-from ugcl_jax.methods.gradient.branches import Stage
-from ugcl_jax.methods.gradient.layout import ParameterLayout
-from ugcl_jax.methods.gradient.step import Step, batch_of
-from ugcl_jax.methods.gradient.strategies import importance
-from ugcl_jax.methods.gradient.strategies.importance import Measure, mean_importance
 from ugcl_jax.methods.gradient.strategy import Strategy
-from ugcl_jax.methods.gradient.training import Transform
-from ugcl_jax.methods.settings import PenaltySettings, Settings
+from ugcl_jax.methods.settings import Settings
 from ugcl_jax.models.params import Params
+from ugcl_jax.models.readouts.head import known_classes
+from ugcl_jax.training.criteria import criterion_of
+from ugcl_jax.training.hooks import Hook, Step, TaskEnd
+from ugcl_jax.training.losses import masked_mean
 
-Weights: TypeAlias = dict[Measure, float]
+Measure: TypeAlias = Callable[[Step | TaskEnd, Params, Batch], Params]
+Held: TypeAlias = dict[str, Params]
 
 
-def ewc(settings: PenaltySettings) -> Strategy:
+def ewc(settings: Settings) -> Strategy:
     """Elastic weight consolidation (Kirkpatrick et al., 2017): I_s = penalty / 2 * Fisher."""
-    weights: Weights = {importance.fisher: 0.5}
-    return Strategy(transform=_anchored, consolidate=partial(_consolidate, settings, weights))
+    return Strategy(hooks=(_penalty("ewc", settings, _Consolidation(half_fisher)),))
 
 
-def mas(settings: PenaltySettings) -> Strategy:
+def mas(settings: Settings) -> Strategy:
     """Memory aware synapses (Aljundi et al., 2018), whose anchor is the latest parameters."""
-    weights: Weights = {importance.output_sensitivity: 1.0}
-    return Strategy(
-        transform=_anchored, consolidate=partial(_consolidate, settings, weights, latest=True)
-    )
+    consolidation = _Consolidation(output_sensitivity, anchors_latest=True)
+    return Strategy(hooks=(_penalty("mas", settings, consolidation),))
 
 
 def twp(settings: Settings) -> Strategy:
@@ -47,78 +48,100 @@ def twp(settings: Settings) -> Strategy:
     I_s = penalty * J, with J = loss sensitivity + topology_weight * topology sensitivity. Every
     task's loss also has sparsity * ||J||_1 on the batch, which leaves room for later tasks.
     """
-    weights: Weights = {
-        importance.loss_sensitivity: 1.0,
-        importance.topology_sensitivity: settings.topology_weight,
-    }
+    hook = _penalty("twp", settings, _Consolidation(twp_sensitivity))
+    hyper = {key: getattr(settings, key) for key in ("penalty", "topology_weight", "sparsity")}
+    logs = "penalty", "sparsity"
+    return Strategy(hooks=(hook._replace(update=_pull_back_and_thin, hyper=hyper, logs=logs),))
 
-    def transform(stage: Stage) -> Transform:
-        aux = (
-            _importance_and_anchor(stage),
-            np.float32(settings.topology_weight),
-            np.float32(settings.sparsity),
+
+def half_fisher(moment: Step | TaskEnd, params: Params, batch: Batch) -> Params:
+    """Half the Fisher information's diagonal for one item: sum over c of p_c (d log p_c)^2 / 2."""
+    logits, pull_back = jax.vjp(lambda params: moment.apply(params, batch).logits[0], params)
+    curvature = criterion_of(batch).curvature(logits, batch.labels[0], known_classes(params))
+
+    def add(rank: jax.Array, total: Params) -> Params:
+        (gradient,) = pull_back(curvature.directions[rank])
+        return jax.tree.map(lambda t, g: t + curvature.weights[rank] / 2 * g * g, total, gradient)
+
+    return jax.lax.fori_loop(0, curvature.rank, add, jax.tree.map(jnp.zeros_like, params))
+
+
+def output_sensitivity(moment: Step | TaskEnd, params: Params, batch: Batch) -> Params:
+    """|d ||logits||^2 / d theta|, over the known classes. It needs no label."""
+
+    def size(params: Params) -> jax.Array:
+        return jnp.sum(moment.apply(params, batch).logits ** 2, where=known_classes(params))
+
+    return jax.tree.map(jnp.abs, jax.grad(size)(params))
+
+
+def twp_sensitivity(moment: Step | TaskEnd, params: Params, batch: Batch) -> Params:
+    """|d cross-entropy| + topology_weight * |d mean of e^2|, for the items' attention e."""
+    graph, weight = batch.graph, moment.hyper["topology_weight"]
+    is_counted = moment.unit.own_node_mask(batch)[graph.receivers] & (
+        graph.receivers != graph.senders
+    )
+
+    def loss(params: Params) -> jax.Array:
+        logits = moment.apply(params, batch).logits
+        return criterion_of(batch).loss(logits, batch.labels, known_classes(params))
+
+    def attention(params: Params) -> jax.Array:
+        scores = moment.network.attention(params, graph, batch.plan)
+        return masked_mean(jnp.square(scores).sum(axis=1), is_counted)
+
+    slopes = (jax.grad(function)(params) for function in (loss, attention))
+    return jax.tree.map(lambda by_loss, by_edges: abs(by_loss) + weight * abs(by_edges), *slopes)
+
+
+@dataclass(frozen=True)
+class _Consolidation:
+    measure: Measure
+    anchors_latest: bool = False
+
+    def __call__(self, held: Held, end: TaskEnd) -> Held:
+        added = end.mean(partial(self.measure, end, end.params))
+        total = jax.tree.map(
+            lambda old, new: old + end.hyper["penalty"] * new, held["importance"], added
         )
-        return Transform(_pull_back_and_thin, aux, ("penalty", "sparsity"))
 
-    return Strategy(transform=transform, consolidate=partial(_consolidate, settings, weights))
+        def weighted(
+            now: jax.Array, anchor: jax.Array, old: jax.Array, total: jax.Array
+        ) -> jax.Array:
+            return now + (anchor - now) * old / jnp.where(total > 0, total, 1)
 
-
-def _consolidate(
-    settings: PenaltySettings, weights: Weights, stage: Stage, latest: bool = False
-) -> dict[str, Any]:
-    layout, (old, anchor) = ParameterLayout.of(stage.params), _importance_and_anchor(stage)
-    added = np.zeros_like(old)
-    for measure, weight in weights.items():
-        mean = mean_importance(measure, stage, settings.importance_samples)
-        added += (settings.penalty or 0) * weight * layout.flatten(mean)
-    total, flat = old + added, layout.flatten(stage.params)
-    if not latest:
-        flat += (anchor - flat) * old / np.where(total > 0, total, 1)
-    return {"importance": layout.unflatten(total), "anchor": layout.unflatten(flat)}
+        anchor = jax.tree.map(weighted, end.params, held["anchor"], held["importance"], total)
+        return {"importance": total, "anchor": end.params if self.anchors_latest else anchor}
 
 
-def _importance_and_anchor(stage: Stage) -> tuple[np.ndarray, ...]:
-    """The flat importance and anchor so far, with zeros for the units that have joined since."""
-
-    def grown(new: np.ndarray, old: np.ndarray | None = None) -> np.ndarray:
-        if old is None:
-            return np.zeros_like(new)
-        return np.pad(old, [(0, n - o) for n, o in zip(new.shape, old.shape, strict=True)] or 0)
-
-    extras, layout = stage.state.extras, ParameterLayout.of(stage.params)
-    trees = ([extras[key]] if extras else [] for key in ("importance", "anchor"))
-    return tuple(layout.flatten(jax.tree.map(grown, stage.params, *old)) for old in trees)
-
-
-def _anchored(stage: Stage) -> Transform | None:
-    return (
-        Transform(_pull_back, _importance_and_anchor(stage), ("penalty",))
-        if stage.state.extras
-        else None
+def _penalty(name: str, settings: Settings, consolidation: _Consolidation) -> Hook:
+    return Hook(
+        name,
+        init=_nothing_held,
+        update=_pull_back,
+        end_task=consolidation,
+        hyper={"penalty": settings.penalty or 0},
+        logs=("penalty",),
+        samples=settings.importance_samples,
     )
 
 
-def _pull_back(gradient: jax.Array, step: Step, aux: Any) -> tuple[jax.Array, jax.Array]:
-    weights, anchor = aux
-    pull = weights * (step.flat - anchor)
-    return gradient + 2 * pull, jnp.sum(pull * (step.flat - anchor))[None]
+def _nothing_held(params: Params) -> Held:
+    zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, np.float32), params)
+    return {"importance": zeros, "anchor": zeros}
 
 
-def _pull_back_and_thin(gradient: jax.Array, step: Step, aux: Any) -> tuple[jax.Array, jax.Array]:
-    anchored, topology_weight, sparsity = aux
-    branch, _, inputs = step.branch(0)
-    shards = batch_of(inputs, step.number)[0]
+def _pull_back(gradient: Params, held: Held, step: Step) -> tuple[Params, Held, Any]:
+    shifts = optax.tree.sub(step.params, held["anchor"])
+    pulls = optax.tree.mul(held["importance"], shifts)
+    return optax.tree.add_scale(gradient, 2, pulls), held, [optax.tree.vdot(pulls, shifts)]
 
-    def on_shard(shared: tuple[Params, jax.Array], batch: Batch) -> jax.Array:
-        measures = importance.loss_sensitivity, importance.topology_sensitivity
-        trees = (measure(branch.network, branch.unit, shared[0], batch) for measure in measures)
-        by_loss, by_topology = (sum(map(jnp.sum, jax.tree.leaves(tree))) for tree in trees)
-        return jnp.reshape(by_loss + shared[1] * by_topology, 1)
 
-    def size(flat: jax.Array) -> jax.Array:
-        shared = branch.layout.unflatten(flat), topology_weight
-        return over_shards(on_shard, branch.mesh, shared, shards).mean()
+def _pull_back_and_thin(gradient: Params, held: Held, step: Step) -> tuple[Params, Held, Any]:
+    def size(params: Params) -> jax.Array:
+        return optax.tree.sum(twp_sensitivity(step, params, step.batch))
 
-    value, thinning = jax.value_and_grad(size)(step.flat)
-    gradient, penalty = _pull_back(gradient + sparsity * thinning, step, anchored)
-    return gradient, jnp.append(penalty, value)
+    value, thinning = jax.value_and_grad(size)(step.params)
+    gradient = optax.tree.add_scale(gradient, step.hyper["sparsity"], thinning)
+    gradient, _, penalty = _pull_back(gradient, held, step)
+    return gradient, held, [*penalty, value]

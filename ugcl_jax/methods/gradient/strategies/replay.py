@@ -1,18 +1,13 @@
 """Replay from a class-balanced buffer, and structure distillation (Hoang et al., 2023)."""
 
-from dataclasses import replace
-from typing import Any
-
 import numpy as np
 
 from ugcl_jax.errors import notify
 from ugcl_jax.graphs.units import UNITS
-from ugcl_jax.methods.gradient import terms
-from ugcl_jax.methods.gradient.branches import Stage, Teachers
+from ugcl_jax.methods.gradient.memory import balanced_buffer
 from ugcl_jax.methods.gradient.strategy import Strategy
-from ugcl_jax.methods.memory.buffer import BalancedBuffer
-from ugcl_jax.methods.memory.origins import origins_of
 from ugcl_jax.methods.settings import Settings
+from ugcl_jax.training import terms
 
 
 def replay_strategy(settings: Settings, *further: terms.Term) -> Strategy:
@@ -21,11 +16,9 @@ def replay_strategy(settings: Settings, *further: terms.Term) -> Strategy:
     With `teacher="own-task"`, a stored item's teacher is the model of the task that taught it.
     The state then keeps the model of every task that still has a stored item.
     """
-    parts = terms.classification("replay", settings.class_balance, "stored"), *further
-    strategy = Strategy(parts, remember=BalancedBuffer.of(settings))
-    if settings.teacher == "own-task" and any(term.needs_teacher for term in further):
-        return replace(strategy, consolidate=_task_models, teachers=_own_teachers)
-    return strategy
+    own_teachers = settings.teacher == "own-task" and any(term.needs_teacher for term in further)
+    parts = terms.replay(settings.class_balance), *further
+    return Strategy(parts, remember=balanced_buffer(settings), own_teachers=own_teachers)
 
 
 def structure_replay(settings: Settings, local: bool = False, global_: bool = False) -> Strategy:
@@ -51,16 +44,3 @@ def _check_local_nodes(settings: Settings) -> None:
             f"local_nodes is {settings.local_nodes}, but a stored neighbourhood has at most {most} "
             "nodes with neighbours; store more, as with stored_fanouts=[5,4,2], which gives 26"
         )
-
-
-def _task_models(stage: Stage) -> dict[str, Any]:
-    state, origins = stage.state, origins_of(stage.state)
-    models = state.extras.get("models", {}) | {str(state.tasks): stage.params}
-    needed = map(str, np.unique(origins.get("origins", [])))
-    return origins | {"models": {task: models[task] for task in needed}}
-
-
-def _own_teachers(stage: Stage) -> Teachers:
-    origins = origins_of(stage.state).get("origins", np.zeros(0, int))
-    models = stage.state.extras.get("models", {})
-    return [(models.get(str(task), stage.params), origins == task) for task in np.unique(origins)]

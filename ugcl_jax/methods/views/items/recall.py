@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from ugcl_jax.graphs.arrays import array_module
 from ugcl_jax.graphs.collection import DESCRIPTORS
 from ugcl_jax.graphs.hashing import mix
 from ugcl_jax.methods.targets import Target
 from ugcl_jax.methods.views.keeping import Encodings, Examples
 from ugcl_jax.models.params import Params, as_float32
-from ugcl_jax.models.readouts.moments import array_module
 
 RECALL_LOGITS = 4.0
 """The odds that a label is right are taken as about 50 to 1."""

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from ugcl_jax.errors import notify
+from ugcl_jax.graphs.arrays import array_module
 from ugcl_jax.graphs.collection import DESCRIPTORS, GraphSet, Items
 from ugcl_jax.graphs.hashing import mix
 from ugcl_jax.graphs.padded import GraphsTuple, dense_nodes
@@ -39,7 +40,6 @@ from ugcl_jax.models.encoders.row_features import RowFeatures
 from ugcl_jax.models.encoders.substructures import Substructures, folded
 from ugcl_jax.models.params import Params, as_float32, host_generator
 from ugcl_jax.models.ranges import is_clipped, widened, without_strays
-from ugcl_jax.models.readouts.moments import array_module
 
 Embed: TypeAlias = Callable[[Params, Items], tuple[Encodings, np.ndarray]]
 """From a model and K host items to their encodings, and (K,) hashes of their content."""

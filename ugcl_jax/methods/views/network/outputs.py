@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ugcl_jax.graphs.arrays import array_module
 from ugcl_jax.methods.views.network import spreading
 from ugcl_jax.methods.views.network.spreading import LABEL_LOGITS, PATTERN, Spread, at_hops
 from ugcl_jax.methods.views.network.taught_nodes import label_table
 from ugcl_jax.methods.views.network.timing import TIMING, timing_opinion
 from ugcl_jax.methods.views.panel import Panel, Solved, target_in
 from ugcl_jax.models.params import Params
-from ugcl_jax.models.readouts.moments import array_module
 
 FOLDS = 10
 """Nodes cannot be left out of the graph one by one, so a tenth at most is hidden at a time."""

@@ -10,12 +10,12 @@ from typing import Any, Protocol
 import jax.numpy as jnp
 import numpy as np
 
+from ugcl_jax.graphs.arrays import array_module
 from ugcl_jax.graphs.chunks import row_chunks
 from ugcl_jax.graphs.collection import GraphSet
 from ugcl_jax.graphs.padded import GraphsTuple, adjacency, row_sums
 from ugcl_jax.graphs.sparse import multiply
 from ugcl_jax.models.params import Params
-from ugcl_jax.models.readouts.moments import array_module
 
 EVERY = slice(None)
 

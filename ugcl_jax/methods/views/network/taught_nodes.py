@@ -11,12 +11,12 @@ import numpy as np
 from scipy import sparse
 
 from ugcl_jax.errors import notify
+from ugcl_jax.graphs.arrays import array_module
 from ugcl_jax.graphs.chunks import links_from_others, row_chunks
 from ugcl_jax.graphs.collection import Features, Items
 from ugcl_jax.graphs.hashing import mix, mix32, run_sums
 from ugcl_jax.methods.views.keeping import positions
 from ugcl_jax.models.params import Params, as_float32
-from ugcl_jax.models.readouts.moments import array_module
 
 FEATURE_BITS = np.uint64(2**16 - 1)
 """The bits of a node's hash that come from its features. The others are its key."""

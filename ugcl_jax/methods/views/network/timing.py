@@ -8,10 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from ugcl_jax.graphs.arrays import array_module
 from ugcl_jax.graphs.collection import GraphSet
 from ugcl_jax.graphs.padded import GraphsTuple, node_count
 from ugcl_jax.graphs.timeline import carried_timeline
-from ugcl_jax.models.readouts.moments import array_module
 
 TIMING = "timing"
 

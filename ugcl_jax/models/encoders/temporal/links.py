@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from ugcl_jax.graphs.arrays import array_module
 from ugcl_jax.graphs.collection import GraphSet
 from ugcl_jax.graphs.padded import GraphsTuple, Plan
 from ugcl_jax.models.encoders.contract import Encoded, FrozenEncoder, settled
 from ugcl_jax.models.params import Params, as_float32, host_generator
-from ugcl_jax.models.readouts.moments import array_module
 
 
 def link_ends(features: Any, sizes: Any) -> Any:

@@ -1,10 +1,14 @@
 """Losses as pure functions. All are jittable, ignore padding and give the teacher no gradient."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from ugcl_jax.errors import InputError
+from ugcl_jax.graphs.arrays import bits_of
 from ugcl_jax.graphs.padded import GraphsTuple, Plan, adjacency, node_owners, row_sums
 from ugcl_jax.graphs.sparse import SparseMatrix, multiply
 
@@ -19,26 +23,33 @@ def masked_mean(values: jax.Array, weights: jax.Array) -> jax.Array:
 
 
 def cross_entropy(
-    logits: jax.Array, labels: jax.Array, known: jax.Array, balance: float = 0.0
+    logits: jax.Array, labels: jax.Array, known: jax.Array, balance: Any = 0.0
 ) -> jax.Array:
     """Mean cross-entropy over the `known` classes.
 
     Args:
         logits: (K, C).
-        labels: (K,) class numbers, or -1 for no item.
+        labels: (K,) class numbers, or -1 for no item. An item of a class that is not known does
+            not count. A number from C on is refused or, if it is traced, gives NaN.
         known: (C,) true for the classes that compete.
         balance: an item weighs n^-balance, where n counts its class in the batch. At 1, every
             class that is present weighs the same.
     """
-    chosen = labels[:, None] == jnp.arange(logits.shape[1])
-    logits = jnp.where(labels[:, None] >= 0, logits, 0)
+    count = logits.shape[1]
+    if not isinstance(labels, jax.core.Tracer) and np.max(np.asarray(labels), initial=-1) >= count:
+        raise InputError(
+            f"labels go up to {np.asarray(labels).max()}, but there are {count} logits"
+        )
+    chosen = (labels[:, None] == jnp.arange(count)) & known
+    logits = jnp.where(chosen.any(axis=1, keepdims=True), logits, 0)
     losses = jax.nn.logsumexp(logits, axis=1, where=known) - (logits * chosen).sum(axis=1)
-    weights = (chosen * jnp.maximum(chosen.sum(axis=0), 1) ** -float(balance)).sum(axis=1)
-    return masked_mean(losses, weights)
+    sizes = jnp.maximum(chosen.sum(axis=0), 1).astype(losses.dtype)
+    loss = masked_mean(losses, (chosen * sizes**-balance).sum(axis=1))
+    return jnp.where((labels >= count).any(), jnp.nan, loss)
 
 
 def distillation_loss(
-    student: jax.Array, teacher: jax.Array, known: jax.Array, mask: jax.Array, temperature: float
+    student: jax.Array, teacher: jax.Array, known: jax.Array, mask: jax.Array, temperature: Any
 ) -> jax.Array:
     """The mean of KL(softmax(teacher / T) || softmax(student / T)) over the `known` classes.
 
@@ -116,8 +127,8 @@ def local_structure_loss(
     """
     links = _true_neighbours(graph, plan)
     degrees = row_sums(links)
-    means = replace(links, values=links.values / jnp.where(degrees > 0, degrees, 1)[links.rows])
-    new, old = (states - multiply(means, states) for states in (student, teacher))
+    shares = 1 / jnp.where(degrees > 0, degrees, 1)[:, None]
+    new, old = (states - shares * multiply(links, states) for states in (student, teacher))
     return cosine_loss(new, old, jnp.asarray(mask & (degrees > 0), student.dtype))
 
 
@@ -134,7 +145,8 @@ def sample_nodes(
     totals = jax.ops.segment_sum(eligible.astype(jnp.int32), owners, len(graph.n_node))
     ranks = jnp.cumsum(eligible) - 1 - (jnp.cumsum(totals) - totals)[owners]
     sizes = jnp.maximum(totals, 1)[owners]
-    starts = (jax.random.uniform(key) * sizes).astype(jnp.int32)
+    share = (bits_of(key) >> 8).astype(jnp.float32) / 2**24
+    starts = (share * sizes).astype(jnp.int32)
     return eligible & ((ranks + starts) * count % sizes < count)
 
 

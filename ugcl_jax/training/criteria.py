@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from ugcl_jax.graphs.padded import Batch
-from ugcl_jax.methods.gradient.losses import cross_entropy, distillation_loss, masked_mean
+from ugcl_jax.training.losses import cross_entropy, distillation_loss, masked_mean
 
 UNLIKELY = 1e-4
 """The Fisher's sum leaves out classes less likely than this, relative to the second likeliest."""
@@ -51,7 +51,7 @@ def criterion_for(labels: Any) -> Criterion:
 
 
 def masked_binary_cross_entropy(
-    logits: jax.Array, goals: jax.Array, known: jax.Array, balance: float = 0.0
+    logits: jax.Array, goals: jax.Array, known: jax.Array, balance: Any = 0.0
 ) -> jax.Array:
     """The sum over the outputs that have a goal, as a mean over the items that have any.
 
@@ -64,14 +64,14 @@ def masked_binary_cross_entropy(
     has_goal = ~jnp.isnan(goals) & known
     goals, logits = jnp.where(has_goal, goals, 0.5), jnp.where(has_goal, logits, 0)
     alike = sum((goals == side) * (goals == side).sum(axis=0) for side in (0, 1))
-    weights = has_goal * jnp.maximum(alike, 1) ** -float(balance)
+    weights = has_goal * jnp.maximum(alike, 1).astype(logits.dtype) ** -balance
     weights *= has_goal.sum(axis=0) / jnp.maximum(weights.sum(axis=0), 1e-30)
     losses = weights * optax.sigmoid_binary_cross_entropy(logits, goals)
     return masked_mean(losses.sum(axis=1), has_goal.any(axis=1))
 
 
 def _binary_distillation(
-    student: jax.Array, teacher: jax.Array, known: jax.Array, mask: jax.Array, temperature: float
+    student: jax.Array, teacher: jax.Array, known: jax.Array, mask: jax.Array, temperature: Any
 ) -> jax.Array:
     """The sum over the known outputs of KL(sigmoid(teacher / T) || sigmoid(student / T))."""
     counts = mask[:, None] & known
@@ -85,13 +85,19 @@ def _softmax_curvature(logits: jax.Array, labels: jax.Array, known: jax.Array) -
     shares = jax.nn.softmax(logits, where=known)
     order = jnp.argsort(-shares)
     likely = jnp.sum(shares > UNLIKELY * shares[order[1]])
-    return Curvature(shares[order], jax.nn.one_hot(order, len(shares)) - shares, likely)
+    return Curvature(
+        shares[order], jax.nn.one_hot(order, len(shares), dtype=shares.dtype) - shares, likely
+    )
 
 
 def _sigmoid_curvature(logits: jax.Array, goals: jax.Array, known: jax.Array) -> Curvature:
     weights = jnp.where(jnp.isnan(goals), 0, jax.nn.sigmoid(logits) * jax.nn.sigmoid(-logits))
     order = jnp.argsort(-weights)
-    return Curvature(weights[order], jax.nn.one_hot(order, len(weights)), jnp.sum(weights > 0))
+    return Curvature(
+        weights[order],
+        jax.nn.one_hot(order, len(weights), dtype=weights.dtype),
+        jnp.sum(weights > 0),
+    )
 
 
 _SOFTMAX = Criterion(cross_entropy, distillation_loss, _softmax_curvature)

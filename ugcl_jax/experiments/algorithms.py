@@ -1,0 +1,255 @@
+"""From a stream and a method's name to the pure functions of `training`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from ugcl_jax.data.streams.links import BATCH, LinkStream
+from ugcl_jax.data.streams.stream import Stream
+from ugcl_jax.errors import InputError
+from ugcl_jax.graphs.batching import Shape, graph_loads
+from ugcl_jax.graphs.collection import GraphSet, Items, csr
+from ugcl_jax.graphs.links.describing import LINK
+from ugcl_jax.graphs.sampling import Growth
+from ugcl_jax.graphs.units import UNITS
+from ugcl_jax.methods.contract import State
+from ugcl_jax.methods.gradient.memory import BalancedBuffer, Everything
+from ugcl_jax.methods.gradient.method import method_of
+from ugcl_jax.methods.gradient.objectives import objective_of
+from ugcl_jax.methods.gradient.planning import takes_one_shape
+from ugcl_jax.methods.gradient.strategy import HOST_PARTS, Strategy
+from ugcl_jax.methods.gradient.trained import NetworkTraining, trained
+from ugcl_jax.methods.labelling import Labelling, labelling_of
+from ugcl_jax.methods.settings import Settings
+from ugcl_jax.models.checks import described
+from ugcl_jax.models.readouts.head import capacity_for
+from ugcl_jax.models.scaler import fit_scaler
+from ugcl_jax.plugins import make_learner
+from ugcl_jax.training.algorithm import Algorithm, Protocol, algorithm_of
+from ugcl_jax.training.data import Capacity, Data, data_of
+from ugcl_jax.training.scoring import Tests
+
+
+def on_device(stream: Stream | Sequence[Stream]) -> Data:
+    """A stream's graphs, labels, tasks and split, as a pytree on JAX's default device.
+
+    Its items are those of `stream.dataset`, in that order. Several streams of one data set, such as
+    the splits of several seeds, are stacked along a first axis, for `vmap`.
+    """
+    streams = [stream] if isinstance(stream, Stream) else stream
+    if not (
+        isinstance(streams, Sequence) and streams and all(isinstance(s, Stream) for s in streams)
+    ):
+        raise InputError(
+            f"on_device takes what make_stream gives, or a list of those, but got {described(stream)}"
+        )
+    each = [own.all_items() for own in streams]
+    capacity = Capacity(*np.max([Capacity.of(items, items.scenario) for items in each], axis=0))
+    largest = np.max([graph_loads(items.graphs).max(axis=0) for items in each], axis=0)
+    datas = [
+        replace(_data_of(own, items, capacity), largest=Shape(*largest.tolist()))
+        for own, items in zip(streams, each, strict=True)
+    ]
+    if isinstance(stream, Stream):
+        return jax.device_put(datas[0])
+    forms = [
+        (jax.tree.structure(data), list(map(np.shape, jax.tree.leaves(data)))) for data in datas
+    ]
+    if any(form != forms[0] for form in forms):
+        raise InputError(
+            "streams that are stacked need the same items, numbers of tasks and metric"
+        )
+    return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *datas))
+
+
+def make_algorithm(
+    method: str | Strategy,
+    data: Data,
+    *,
+    network: Any = None,
+    optimizer: Any = None,
+    **settings: Any,
+) -> Algorithm:
+    """A method that trains a network, as pure functions for `data`.
+
+    They also take another split of the same data set. Where its batches are larger than any that
+    were foreseen, a step takes fewer items; make the algorithm for a stack of splits to avoid that.
+
+    >>> chains = ["C" * length + end for end in ("O", "N", "S", "F") for length in range(1, 11)]
+    >>> data = on_device(make_stream(from_smiles(chains, [chain[-1] for chain in chains])))
+    >>> algo = make_algorithm("er", data, width=16, learning_rate=0.02)
+    >>> jax.jit(algo.run)(jax.random.key(0), data).tolist()
+    [[100.0, nan], [100.0, 100.0]]
+
+    Args:
+        method: a name as in `make_learner`, or a `Strategy` without host parts.
+        data: from `on_device`.
+        network: as in `trained`.
+        optimizer: as in `trained`.
+        settings: any `Settings` that differ from the method's defaults.
+    """
+    if not isinstance(data, Data):
+        raise InputError(f"make_algorithm takes what on_device gives, but got {described(data)}")
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(data)):
+        raise InputError("make_algorithm reads the data's sizes, so call it outside jit and vmap")
+    problem = dict(data.problem)
+    for key in (key for key in problem.keys() & settings.keys() if settings[key] != problem[key]):
+        raise InputError(
+            f"{key} is {settings[key]!r}, but that of the data is {problem[key]!r}; leave it out"
+        )
+    settings, parts = settings | problem, {"network": network, "optimizer": optimizer}
+    if isinstance(method, Strategy):
+        learner = trained(Settings(**settings), method, **parts)
+    else:
+        learner = make_learner(method, **parts, **settings)
+    training, name = method_of(learner), method if isinstance(method, str) else "the strategy"
+    if not isinstance(training, NetworkTraining):
+        raise InputError(
+            f"{name} does not train one network from task to task; run it with make_learner"
+        )
+    strategy, own = training.strategy, training.settings
+    is_joint = (
+        isinstance(strategy.remember, Everything) and strategy.retrains and not strategy.terms
+    )
+    is_buffer = isinstance(strategy.remember, BalancedBuffer) and not strategy.retrains
+    hosted = [part for part in HOST_PARTS if getattr(strategy, part) is not None]
+    if hosted := hosted + ["remember"] * (
+        strategy.remember is not None and not (is_joint or is_buffer)
+    ):
+        raise InputError(
+            f"{name} has a {hosted[0]} that runs on the host; run it with make_learner or trained"
+        )
+    protocol = Protocol(
+        epochs=own.epochs,
+        rule=strategy.remember.rule if is_buffer else None,  # type: ignore[union-attr]
+        accumulates=is_joint,
+        replays_task=strategy.replays_task,
+        own_teachers=strategy.own_teachers,
+        batching=own.batching,
+    )
+    return algorithm_of(training.trainer, protocol, training.hyper, data, takes_one_shape(own))
+
+
+def _data_of(stream: Stream, items: Items, capacity: Capacity) -> Data:
+    settings = Settings(**stream.problem, class_balance=0)
+    objective, labelling = objective_of(settings), labelling_of(settings)
+    train, scored, counted = stream.masks()
+    states, taught = [State(0)], [stream.task_labels(number) for number in range(len(stream))]
+    for labels in taught:
+        states.append(objective.grown(states[-1], labels))
+    last, capacity_of_head = states[-1], capacity_for(labelling.width(states[-1].classes))
+
+    strata = np.zeros(train.shape, np.int32)
+    strata[train] = np.unique(labelling.strata(np.concatenate(taught)), return_inverse=True)[1]
+    masks = scored, counted
+    if last.model is None:
+        labels, tests = _class_tests(stream, items, last.classes, capacity_of_head, *masks)
+        classes = np.array([np.isin(np.arange(capacity_of_head), labels[own]) for own in train])
+    else:
+        known = _known_labels(labelling, items.labels, last.classes)
+        labels, classes = (
+            objective.encode(last, known),
+            np.zeros((len(stream), capacity_of_head), bool),
+        )
+        for own, given in zip(classes, taught, strict=True):
+            own[:] = ~np.isnan(objective.encode(last, given)).all(axis=0)
+        tests = _target_tests(stream, labelling, known, states[1:], classes, *masks)
+
+    items, growth = _grown(stream, items)
+    data = data_of(items, items.scenario, labels, classes[0], capacity)
+    return replace(
+        data,
+        train=train,
+        classes=classes,
+        growth=growth,
+        strata=strata,
+        scaler=fit_scaler(stream.task(0), edges=True),
+        tests=tests,
+        problem=tuple(stream.problem.items()),
+    )
+
+
+def _class_tests(
+    stream: Stream, items: Items, classes: tuple[str, ...], capacity: int, scored: Any, counted: Any
+) -> tuple[np.ndarray, Tests]:
+    """(K,) the class numbers to train on, and the tests."""
+    own_classes = [(LINK,)] * len(stream) if isinstance(stream, LinkStream) else stream.task_classes
+    untaught = sorted({name for names in own_classes for name in names}.difference(classes))
+    numbers = dict(zip(classes, range(capacity), strict=False))
+    numbers |= {name: capacity + at for at, name in enumerate(untaught)}
+    truth = np.array([numbers.get(label, -1) for label in items.labels.tolist()], np.int32)
+    # Splits differ in the classes that they lack, and must not differ in shape.
+    own = np.zeros((len(stream), capacity + len({*sum(own_classes, ())})), bool)
+    for row, names in zip(own, own_classes, strict=True):
+        row[[numbers[name] for name in names]] = True
+    batches = None
+    if isinstance(stream, LinkStream):
+        batches = np.zeros(len(items), np.int32)
+        for members in map(np.flatnonzero, scored):
+            batches[members] = members[np.arange(len(members)) // (2 * BATCH) * (2 * BATCH)]
+    labels = np.where(truth < capacity, truth, -1).astype(np.int32)
+    return labels, Tests(scored, counted, truth, own, stream.metric, batches=batches)
+
+
+def _known_labels(labelling: Labelling, labels: np.ndarray, classes: tuple[str, ...]) -> np.ndarray:
+    """`labels` without the targets and the classes that are never taught."""
+    outputs, columns = labelling.outputs(classes), {}
+    for name, column in labelling.columns(labels).items():
+        if name in outputs:
+            is_known = outputs[name].target.scorable(column.labels, outputs[name].classes)
+            columns[name] = column._replace(labels=np.where(is_known, column.labels, ""))
+    return labelling.labels(columns)
+
+
+def _target_tests(
+    stream: Stream,
+    labelling: Labelling,
+    labels: np.ndarray,
+    states: list[State],
+    own: np.ndarray,
+    *masks: Any,
+) -> Tests:
+    def widened(table: np.ndarray, spare: float) -> np.ndarray:
+        spares = [(0, 0)] * (table.ndim - 1) + [(0, own.shape[1] - table.shape[-1])]
+        return np.pad(table, spares, constant_values=spare).astype(np.float32)
+
+    classes, targets = states[-1].classes, np.arange(own.shape[1], dtype=np.int32)
+    for outputs in labelling.outputs(classes).values():
+        targets[outputs.columns] = outputs.columns[0]
+    each = (
+        {key: widened(part, 0) for key, part in state.model["goals"].items()} for state in states
+    )
+    goals = jax.tree.map(lambda *rows: np.stack(rows), *each)
+    truth = widened(labelling.goals(labels, classes), np.nan)
+    return Tests(*masks, truth, own, stream.metric, goals, targets)  # type: ignore[misc]
+
+
+def _grown(stream: Stream, items: Items) -> tuple[Items, Growth | None]:
+    """For one graph, `items` with each node's edges in the order in which they become visible."""
+    if not UNITS[items.scenario].is_one_graph:
+        return items, None
+    graphs, sizes = items.graphs, stream.visible_nodes()
+    matrix, receivers = (
+        graphs.adjacency,
+        np.repeat(np.arange(graphs.node_count), np.diff(graphs.adjacency.indptr)),
+    )
+    arrivals = np.searchsorted(sizes, np.maximum(receivers, matrix.indices), side="right")
+    order = np.lexsort((arrivals, receivers))
+    adjacency = csr(matrix.data[order], matrix.indices[order], matrix.indptr, graphs.node_count)
+    graphs = GraphSet(graphs.features, adjacency, graphs.offsets, *graphs.edge_data(order))
+
+    def so_far(weights: np.ndarray | None) -> np.ndarray:
+        cells = np.bincount(
+            arrivals * graphs.node_count + receivers, weights, len(sizes) * graphs.node_count
+        )
+        return cells.reshape(len(sizes), -1).cumsum(axis=0)
+
+    growth = Growth(
+        sizes.astype(np.int32),
+        so_far(None).astype(np.int32),
+        so_far(matrix.data).astype(np.float32),
+    )
+    return replace(items, graphs=graphs), growth

@@ -1,1 +1,0 @@
-"""Stored examples: buffers, and the choice of what they keep."""

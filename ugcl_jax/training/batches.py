@@ -1,0 +1,283 @@
+"""From drawn items to padded batches. All of it runs on NumPy arrays and on traced ones."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ugcl_jax.errors import InputError
+from ugcl_jax.graphs.arrays import (
+    array_module,
+    at,
+    bits_of,
+    drawn_bits,
+    rows_at,
+    starts_of,
+)
+from ugcl_jax.graphs.batching import Shape
+from ugcl_jax.graphs.flat import FlatGraphs, SparseRows, gather, sorted_by_column
+from ugcl_jax.graphs.padded import Batch, GraphsTuple, Plan
+from ugcl_jax.graphs.sampling import at_stage, ring_sizes, sample
+from ugcl_jax.graphs.sparse import Ordering, SparseMatrix
+from ugcl_jax.graphs.units import UNITS
+from ugcl_jax.models.scaler import scale_graph
+from ugcl_jax.training.data import Data, no_label
+
+FULL_BATCH_NODES = 50_000
+FULL_BATCH_EDGES = 1_000_000
+"""A task of one graph trains in full batches if what it depends on is no larger than this."""
+
+FANOUTS = 10, 5, 3
+
+Blocks = tuple[tuple[int, int], ...]
+"""For each h from 0, room for the nodes within h hops of the items, and for the edges into them."""
+
+
+class Draw(NamedTuple):
+    """The graphs and the items of S shards, before they are gathered.
+
+    Attributes:
+        graphs: where they lie.
+        members: (S, G) each shard's graphs; -1 in spare slots.
+        items: (S, K) its items; None if every node of a member is one, by `item_of`.
+        places: (S, K) each item's node in its graph; None if it is the graph.
+        item_of: as in `Data`.
+        reach: (S, hops, 2) what `Blocks` must hold, where nodes come nearest first.
+    """
+
+    graphs: FlatGraphs
+    members: Any
+    items: Any
+    places: Any = None
+    item_of: Any = None
+    reach: Any = None
+
+    @property
+    def load(self) -> Any:
+        """(3,) the most nodes, edges and entries of any shard."""
+        return rows_at(self.graphs.loads, self.members).sum(axis=-2, dtype=np.int32).max(axis=-2)
+
+
+def take(
+    data: Data,
+    indices: Any,
+    key: jax.Array | None = None,
+    *,
+    task: Any = None,
+    fanouts: Sequence[int] | None = None,
+) -> Batch:
+    """A padded `Batch` of some items, with their features as the data has them. Jittable.
+
+    Each item comes with its whole graph, so the batch has room for K times the largest one. Nodes
+    of one graph come with all that is visible of it, or with sampled neighbours if it has over
+    50,000 nodes or a million edges.
+
+    Args:
+        data: from `on_device`.
+        indices: (K,) item numbers, such as those where `data.train[task]` is true. -1 is no item.
+        key: samples the neighbours.
+        task: whose stage of a growing graph to take; by default the first that has all the items.
+        fanouts: static. Sample so many neighbours at each hop, however small the graph is.
+    """
+    indices, count = jnp.asarray(indices), len(data.owners)
+    if indices.ndim != 1 or not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise InputError(f"indices should be a vector of item numbers, but has {indices.aval}")
+    if not isinstance(indices, jax.core.Tracer) and np.max(np.asarray(indices), initial=0) >= count:
+        raise InputError(f"indices go up to {indices.max()}, but the data has {count} items")
+    assert data.largest is not None
+    indices = jnp.where(indices < count, indices, -1).astype(np.int32)
+    if data.growth is None:
+        nodes, edges, entries = (len(indices) * size for size in data.largest)
+        room = Shape(nodes + 1, max(edges, 1), max(entries, 1))
+        return first_shard(batch_of(items_drawn(data, indices[None]), data.labels, room))
+    if task is None:
+        task = jnp.sum(data.growth.sizes <= rows_at(data.places, indices).max())
+    if fanouts is None and fits_whole(data.largest):
+        return first_shard(whole_batch(data, task, indices, data.labels, whole_room(data.largest)))
+    if key is None:
+        raise InputError("take needs a key here, to sample the neighbours")
+    fanouts = FANOUTS if fanouts is None else fanouts
+    draw = nodes_drawn(data, task, indices[None], fanouts, bits_of(key))
+    room = whole_room(sampled_bound(data, len(indices), fanouts, data.largest)[0])
+    return first_shard(batch_of(draw, data.labels, room))
+
+
+def fits_whole(load: Sequence[int]) -> bool:
+    """Whether one graph with so many nodes and edges trains in full batches, by default."""
+    return load[0] <= FULL_BATCH_NODES and load[1] <= FULL_BATCH_EDGES
+
+
+def whole_room(load: Sequence[int]) -> Shape:
+    """The shape that just holds a load."""
+    return Shape(int(load[0]) + 1, max(int(load[1]), 1), max(int(load[2]), 1))
+
+
+def sampled_bound(
+    data: Data, seeds: int, fanouts: Sequence[int], whole: Sequence[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The (3,) most load and the (hops, 2) most reach of a sample from a graph's `whole` load."""
+    sizes, features = np.array(ring_sizes(seeds, fanouts, whole[0])), data.graphs.features
+    reach = np.minimum(np.c_[sizes.cumsum(), (sizes * [*fanouts, 0]).cumsum()], whole[:2])
+    entries = reach[-1, 0] * features.width if isinstance(features, SparseRows) else 0
+    return np.array([reach[-1, 0], reach[-1, 1] + sizes[-1], min(entries, whole[2])]), reach[:-1]
+
+
+def items_drawn(data: Any, items: Any) -> Draw:
+    """(S, K) items of a `Data` or a `Pool`, each with its whole graph."""
+    are_graphs = UNITS[data.scenario].gather(of_graphs=True, of_nodes=False)
+    places = None if are_graphs else rows_at(data.places, items)
+    return Draw(data.graphs, rows_at(data.owners, items, -1), items, places)
+
+
+def nodes_drawn(data: Data, stage: Any, items: Any, fanouts: Sequence[int], bits: Any) -> Draw:
+    """(S, K) nodes of one graph. Those of a shard share a sampled neighbourhood."""
+    assert data.growth is not None
+    shards, seeds = np.arange(len(items), dtype=np.int32), rows_at(data.places, items, -1)
+    own_bits = drawn_bits(bits, shards)
+    found = sample(data.graphs, data.growth, 0 * shards + stage, seeds, fanouts, own_bits)
+    return Draw(found.graphs, shards[:, None], items, found.seeds, reach=found.reach)
+
+
+def batch_of(
+    draw: Draw, labels: Any, room: Shape, blocks: Blocks = (), widest: int = 0, scaler: Any = None
+) -> Batch:
+    """The batches of all shards, stacked; with `blocks`, for a network that follows them."""
+    return _with_positions(draw, labels, room, blocks, widest, scaler)[0]
+
+
+def whole_batch(
+    data: Data,
+    stage: Any,
+    items: Any,
+    labels: Any,
+    room: Shape,
+    blocks: Blocks = (),
+    reach: Any = None,
+    scaler: Any = None,
+) -> Batch:
+    """`batch_of` for one shard with (K,) `items`, and with all that a stage sees of one graph."""
+    assert data.growth is not None
+    xp, size = array_module(data, stage, items), at(data.growth.sizes, stage)
+    places = rows_at(data.places, items)
+    items, places = (
+        xp.where((places >= 0) & (places < size), *pair)[None]
+        for pair in ((items, -1), (places, 0))
+    )
+    graphs = at_stage(data.graphs, data.growth, stage, room.edges)
+    draw = Draw(graphs, np.zeros((1, 1), np.int32), items, places, reach=reach)
+    return batch_of(draw, labels, room, blocks, scaler=scaler)
+
+
+def with_column_orders(shards: Batch) -> Batch:
+    """One shard that will serve many steps, prepared so that its gradients need no scatter."""
+    batch = first_shard(shards)
+    graph, plan = batch.graph, batch.plan
+    assert plan is not None
+    if isinstance(graph.nodes, SparseMatrix):
+        graph = graph._replace(nodes=sorted_by_column(graph.nodes))
+    shape = len(plan.owners), len(plan.owners)
+    links = SparseMatrix(graph.receivers, graph.senders, None, shape, plan.ordering)
+    ordering, blocks = sorted_by_column(links).ordering, tuple(map(sorted_by_column, plan.blocks))
+    return as_shards(
+        batch._replace(graph=graph, plan=plan._replace(ordering=ordering, blocks=blocks))
+    )
+
+
+def scaled(scaler: Any, batch: Batch) -> Batch:
+    """`batch` with standardised features, and with those of its padding still zero."""
+    if scaler is None:
+        return batch
+    graph = scale_graph(scaler, batch.graph)
+    if not isinstance(graph.nodes, SparseMatrix):
+        graph = graph._replace(nodes=jnp.where(batch.node_mask[:, None], graph.nodes, 0))
+    return batch._replace(graph=graph)
+
+
+def first_shard(shards: Any) -> Any:
+    """A pytree without its first axis."""
+    return jax.tree.map(lambda part: part[0], shards)
+
+
+def as_shards(tree: Any) -> Any:
+    """A pytree with a first axis of one shard."""
+    return jax.tree.map(lambda part: part[None], tree)
+
+
+def over_batches(
+    draw_of: Callable[[jax.Array], Draw],
+    loads: jax.Array,
+    total: jax.Array,
+    labels: jax.Array,
+    room: Shape,
+    slots: int,
+    add: Callable[[Any, Batch, jax.Array], Any],
+    start: Any,
+    **options: Any,
+) -> Any:
+    """Go through the first `total` of U units in order, as many at a time as fit. Traced.
+
+    Args:
+        draw_of: gives the `Draw` of (1, slots) units.
+        loads: (U, 3), each of which fits the `room` alone.
+        total: the number of units.
+        labels: of the items.
+        room: of a batch.
+        slots: the most units in one.
+        add: `add(result, batch, items)` gives the next result; `items` are those of the slots.
+        start: the first result.
+        options: of `batch_of`.
+    """
+
+    def advance(carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        units = carry[0] + jnp.arange(slots, dtype=np.int32)
+        sums = jnp.cumsum(at(loads, units), axis=0)
+        fits = (units < total) & (sums <= np.subtract(room, [1, 0, 0])).all(axis=1)
+        draw = draw_of(jnp.where(fits, units, -1)[None])
+        batch, items = first_shard(_with_positions(draw, labels, room, (), **options))
+        return carry[0] + jnp.maximum(fits.sum(dtype=np.int32), 1), add(carry[1], batch, items)
+
+    return jax.lax.while_loop(lambda carry: carry[0] < total, advance, (np.int32(0), start))[1]
+
+
+def _with_positions(
+    draw: Draw, labels: Any, room: Shape, blocks: Blocks, widest: int = 0, scaler: Any = None
+) -> tuple[Batch, Any]:
+    """`batch_of`, and (S, K) the item in each slot."""
+    xp = array_module(draw)
+
+    def of_shard(members: Any, items: Any, places: Any, reach: Any) -> tuple[Batch, Any]:
+        graph, plan, nodes = gather(draw.graphs, members, room, widest)
+        if items is None:
+            slots, items = xp.arange(room.nodes, dtype=np.int32), rows_at(draw.item_of, nodes, -1)
+        elif places is None:
+            slots = xp.arange(len(items), dtype=np.int32)
+        else:
+            slots = xp.where(items >= 0, starts_of(graph.n_node)[: len(members)] + places, 0)
+        if blocks:
+            plan = plan._replace(blocks=_blocks(graph, plan, reach, blocks))
+        mask = xp.concatenate([members >= 0, xp.zeros(1, bool)])
+        batch = Batch(graph, mask, slots, rows_at(labels, items, no_label(labels)), plan)
+        return scaled(scaler, batch), items
+
+    parts = draw.members, draw.items, draw.places, draw.reach
+    if xp is jnp and len(draw.members) > 1:
+        return jax.vmap(of_shard)(*parts)
+    shards = range(len(draw.members))
+    each = (of_shard(*(None if part is None else part[s] for part in parts)) for s in shards)
+    return jax.tree.map(lambda *rows: xp.stack(rows), *each)
+
+
+def _blocks(graph: GraphsTuple, plan: Plan, reach: Any, blocks: Blocks) -> tuple[SparseMatrix, ...]:
+    """For each layer, the edges into the nodes that the items still depend on."""
+    xp, found = array_module(graph, reach), []
+    weights = graph.edges["weight"] if isinstance(graph.edges, dict) else graph.edges
+    widths = [height for height, _ in blocks[1:]] + [len(plan.owners)]
+    for hop, ((height, room), width) in enumerate(zip(blocks, widths, strict=True)):
+        is_used = xp.arange(room) < reach[hop, 1]
+        parts = (graph.receivers, height - 1), (graph.senders, 0), (weights, 0)
+        entries = (xp.where(is_used, part[:room], spare) for part, spare in parts)
+        starts = xp.minimum(plan.ordering.row_starts[: height + 1], reach[hop, 1])
+        found.append(SparseMatrix(*entries, (height, width), Ordering(starts)))  # type: ignore[call-arg]
+    return tuple(found[::-1])

@@ -1,0 +1,201 @@
+"""The replay buffer: which items it keeps, and the pool that steps draw from."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ugcl_jax.graphs.arrays import (
+    array_module,
+    at,
+    drawn_bits,
+    put,
+    rows_at,
+    running_max,
+    stable_order,
+)
+from ugcl_jax.graphs.collection import Items
+from ugcl_jax.graphs.flat import FlatGraphs, unflatten_graphs
+from ugcl_jax.graphs.sampling import sample
+from ugcl_jax.graphs.units import UNITS
+from ugcl_jax.models.scaler import scale_items
+from ugcl_jax.training.data import Data, no_label
+from ugcl_jax.training.schedule import Use
+from ugcl_jax.training.selection import SELECTIONS
+
+
+class Buffer(NamedTuple):
+    """M slots for stored items, which fill from the front in the order of arrival.
+
+    Attributes:
+        items: (M,) their numbers in the data; -1 in spare slots.
+        labels: as they were taught.
+        origins: (M,) the task that stored each, counted as they were learnt.
+        stages: (M,) that task's number in the data.
+    """
+
+    items: Any
+    labels: Any
+    origins: Any
+    stages: Any
+
+
+@dataclass(frozen=True)
+class BufferRule:
+    """A task's items join, and then the largest classes shrink to fit.
+
+    Attributes:
+        total: the most items, or None.
+        per_class: the most of each class, or None.
+        grows: no item ever leaves, and `per_class` bounds what each task adds.
+        selection: "random", or one of `SELECTIONS`.
+        distance: for "coverage".
+        fanouts: of the neighbourhood that a node of one large graph is stored with.
+    """
+
+    total: int | None
+    per_class: int | None
+    grows: bool
+    selection: str
+    distance: float
+    fanouts: tuple[int, ...]
+
+    def kept(self, strata: Any, is_real: Any, costs: Any, bits: Any) -> Any:
+        """(P,) true for the candidates that stay: those of least cost in each of their `strata`."""
+        xp, count = array_module(strata, is_real, costs, bits), len(strata)
+        ties, places = drawn_bits(bits, xp.cumsum(is_real)), xp.arange(count, dtype=np.int32)
+        order = stable_order(~is_real, strata, costs, ties)
+        groups, stays = at(strata, order), at(is_real, order)
+        ranks = places - running_max(xp.where(groups != xp.roll(groups, 1), places, 0))
+        if self.per_class is not None:
+            stays &= ranks < self.per_class
+        if self.total is not None:
+            # Every class's best comes before any second best, and so on.
+            best = stable_order(~stays, ranks, drawn_bits(at(ties, order), 0))[: self.total]
+            order, stays = at(order, best), at(stays, best)
+        return put(xp.zeros((1, count), bool), order[None], stays[None])[0]
+
+    def costs(self, pools: list[Items], strata: np.ndarray, bits: Any) -> np.ndarray:
+        """(P,) for the host's items of all `pools`."""
+        if self.selection == "random":
+            return np.zeros(len(strata), np.float32)
+        groups = np.unique(strata, return_inverse=True)[1]
+        costs = SELECTIONS[self.selection](pools, groups, self.distance, bits)
+        return np.unique(costs, return_inverse=True)[1].astype(np.float32)
+
+    def capacity(self, data: Data) -> int:
+        """The most items that it can come to hold, for host `data`."""
+        each = [strata[train] for strata, train in zip(data.strata, data.train, strict=True)]
+        groups = each if self.grows else [np.concatenate(each)]
+        counts = np.concatenate([np.bincount(strata) for strata in groups])
+        most = np.minimum(counts, counts if self.per_class is None else self.per_class).sum()
+        return max(int(most if self.total is None else min(most, self.total)), 1)
+
+
+def empty_buffer(data: Data, capacity: int) -> Buffer:
+    """For host `data`."""
+    labels = np.full((capacity, *data.labels.shape[1:]), no_label(data.labels), data.labels.dtype)
+    return Buffer(np.full(capacity, -1, np.int32), labels, *np.zeros((2, capacity), np.int32))
+
+
+def remember(
+    rule: BufferRule, buffer: Buffer, data: Data, task: Any, origin: Any, bits: Any, scaler: Any
+) -> Buffer:
+    """The buffer after a task. Jittable; a selection by features asks the host for its costs."""
+    xp, count = array_module(buffer, data, task, origin, bits), len(data.owners)
+    numbers = xp.arange(count, dtype=np.int32)
+    labels = data.labels_of(at(data.classes, task))
+    offered = Buffer(
+        xp.where(at(data.train, task), numbers, -1),
+        labels,
+        0 * numbers + origin,
+        0 * numbers + task,
+    )
+    both = jax.tree.map(
+        lambda *parts: xp.concatenate(parts).astype(parts[0].dtype), buffer, offered
+    )
+    strata = at(data.strata.reshape(-1), both.stages * count + both.items)
+    is_safe = (xp.arange(len(strata)) < len(buffer.items)) & rule.grows
+    competes, bits = (both.items >= 0) & ~is_safe, drawn_bits(bits, origin, Use.SELECTION)
+    costs = np.zeros(len(strata), np.float32)
+    if rule.selection != "random":
+        given = replace(data, tests=None), xp.where(competes, both.items, -1), strata, bits, scaler
+        on_host = partial(_costs, rule)
+        costs = (
+            on_host(*given)
+            if xp is np
+            else jax.pure_callback(on_host, costs, *given, vmap_method="sequential")
+        )
+    stays = rule.kept(strata, competes, costs, bits) | is_safe & (both.items >= 0)
+    order = stable_order(~stays)[: len(buffer.items)]
+    order = xp.where(at(stays, order), order, -1)
+    spares = -1, no_label(labels), 0, 0
+    return Buffer._make(
+        rows_at(part, order, spare) for part, spare in zip(both, spares, strict=True)
+    )
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Pool:
+    """M slots for items, each with the graph that it is drawn with. They fill from the front.
+
+    Attributes:
+        graphs: the data's, or sampled neighbourhoods.
+        owners: (M,) each item's graph.
+        places: (M,) its node in that graph.
+        labels: as a batch holds them.
+        origins: (M,) its task.
+        total: the number of items.
+    """
+
+    graphs: FlatGraphs
+    owners: Any
+    places: Any
+    labels: Any
+    origins: Any
+    total: Any
+    scenario: str = field(metadata={"static": True})
+
+    @property
+    def is_real(self) -> Any:
+        return np.arange(len(self.owners)) < self.total
+
+    @property
+    def loads(self) -> Any:
+        """(M, 3) of each item's graph."""
+        return at(self.graphs.loads, self.owners) * self.is_real[:, None]
+
+
+def pool_of(data: Data, buffer: Buffer, fanouts: tuple[int, ...], bits: Any) -> Pool:
+    """A node of one large graph gets the neighbourhood that it had when it was stored."""
+    owners, places = (rows_at(part, buffer.items) for part in (data.owners, data.places))
+    graphs, total = data.graphs, (buffer.items >= 0).sum(dtype=np.int32)
+    if data.growth is not None:
+        seeds = rows_at(data.places, buffer.items, -1)[:, None]
+        own_bits = drawn_bits(bits, buffer.origins, Use.CONTEXT, places)
+        graphs = sample(graphs, data.growth, buffer.stages, seeds, fanouts, own_bits).graphs
+        owners, places = np.arange(len(owners), dtype=np.int32), 0 * places
+    return Pool(graphs, owners, places, buffer.labels, buffer.origins, total, data.scenario)
+
+
+def sampled_items(members: Any, count: int, bits: Any) -> Any:
+    """(count,) some of the items for which (K,) `members` is true, at random; then -1."""
+    xp = array_module(members, bits)
+    order = stable_order(~members, drawn_bits(bits, xp.cumsum(members)))[:count]
+    return xp.where(at(members, order), order, -1)
+
+
+def _costs(rule: BufferRule, *given: Any) -> np.ndarray:
+    data, items, strata, bits, scaler = jax.tree.map(np.asarray, given)
+    graphs, chosen = unflatten_graphs(data.graphs), items[items >= 0]
+    owners, labels = data.owners[chosen], np.full(len(chosen), "", object)
+    index = UNITS[data.scenario].gather(owners, graphs.offsets[owners] + data.places[chosen])
+    pool = Items(data.scenario, graphs, index, labels).compact()
+    costs = np.zeros(len(items), np.float32)
+    costs[items >= 0] = rule.costs(
+        [scale_items(scaler, pool) if scaler else pool], strata[items >= 0], bits
+    )
+    return costs

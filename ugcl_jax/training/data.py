@@ -1,0 +1,133 @@
+"""Labelled items and their tasks, as a pytree of flat arrays."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ugcl_jax.graphs.arrays import array_module, at, padded_to
+from ugcl_jax.graphs.batching import Shape, graph_loads
+from ugcl_jax.graphs.collection import GraphSet, Items
+from ugcl_jax.graphs.flat import FlatGraphs, flatten_graphs
+from ugcl_jax.graphs.sampling import Growth, as_one_graph, fully_grown
+from ugcl_jax.graphs.units import UNITS
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Data:
+    """K items and T tasks, as a pytree. `on_device` makes one of a stream.
+
+    Attributes:
+        labels: (K,) class numbers, in the order in which the classes arrive; -1 for none. For
+            numbers and named targets, (K, C) a goal for each output, or NaN.
+        train: (T, K) true for each task's training items.
+        classes: (T, C) true for the outputs that each task trains.
+        scenario: static.
+
+    Internal:
+        graphs: with unscaled features.
+        owners: (K,) each item's graph.
+        places: (K,) its node in that graph; 0 if it is the graph.
+        item_of: for documents, (N,) each node's item, or -1.
+        growth: for one large graph.
+        strata: (T, K) equal for the items that a buffer counts as one class.
+        scaler: that of the first task; None if the features have been scaled.
+        tests: what a stream is scored by; see `scoring`.
+        largest: the most nodes, edges and entries of any one graph.
+        problem: the items of `Stream.problem`.
+    """
+
+    labels: Any
+    train: Any
+    classes: Any
+    graphs: FlatGraphs
+    owners: Any
+    places: Any
+    scenario: str = field(metadata={"static": True})
+    item_of: Any = None
+    growth: Growth | None = None
+    strata: Any = None
+    scaler: Any = None
+    tests: Any = None
+    largest: Shape | None = field(default=None, metadata={"static": True})
+    problem: tuple[tuple[str, Any], ...] = field(default=(), metadata={"static": True})
+
+    def labels_of(self, outputs: Any) -> Any:
+        """Internal: `labels`, without the goals of any but (C,) `outputs`."""
+        if self.labels.ndim == 1:
+            return self.labels
+        return array_module(self.labels, outputs).where(outputs, self.labels, np.float32("nan"))
+
+    def loads_of(self, items: Any) -> Any:
+        """Internal: (..., 3) the nodes, edges and entries of some items' graphs."""
+        return at(self.graphs.loads, at(self.owners, items))
+
+
+class Capacity(NamedTuple):
+    """The lengths of the arrays of a `Data`. With equal ones, two share compiled programs."""
+
+    graphs: int = 1
+    nodes: int = 1
+    edges: int = 1
+    entries: int = 1
+    items: int = 1
+
+    @classmethod
+    def of(cls, items: Items, scenario: str) -> "Capacity":
+        loads = graph_loads(_graphs_of(items, scenario))
+        return cls(*np.maximum([len(loads) - 1, *loads.sum(axis=0), len(items)], 1).tolist())
+
+
+def data_of(
+    items: Items,
+    scenario: str,
+    labels: np.ndarray,
+    classes: np.ndarray,
+    capacity: Capacity = Capacity(),  # noqa: B008
+    gathered: bool = True,
+) -> Data:
+    """One task that trains on all of `items`, in NumPy arrays.
+
+    Args:
+        items: with their graphs.
+        scenario: by which they are batched.
+        labels: as a batch holds them.
+        classes: (C,) true for the task's outputs.
+        capacity: the least lengths.
+        gathered: if not, it serves only to tell its sizes.
+    """
+    unit, graphs = UNITS[scenario], _graphs_of(items, scenario)
+    owners, places, item_of, growth = items.index, 0 * items.index, None, None
+    if not items.are_graphs:
+        owners = np.maximum(graphs.graph_of(items.index), 0)
+        places = items.index - graphs.offsets[owners]
+    if unit.feeds_unlabelled:
+        item_of = np.full(max(graphs.node_count, capacity.nodes), -1, np.int32)
+        item_of[items.index] = np.arange(len(items))
+    if unit.is_one_graph:
+        sizes, *tables = fully_grown(graphs)
+        growth = Growth(sizes, *(padded_to(table[0], capacity.nodes)[None] for table in tables))
+    return Data(
+        labels=padded_to(labels, capacity.items, no_label(labels)),
+        train=padded_to(np.ones(len(items), bool), capacity.items)[None],
+        classes=classes[None],
+        graphs=flatten_graphs(graphs, capacity, gathered and not unit.is_one_graph),
+        owners=padded_to(owners.astype(np.int32), capacity.items),
+        places=padded_to(places.astype(np.int32), capacity.items),
+        scenario=scenario,
+        item_of=item_of,
+        growth=growth,
+    )
+
+
+def no_label(labels: Any) -> float:
+    """What a slot without an item has among `labels`."""
+    return np.nan if labels.dtype.kind == "f" else -1
+
+
+def _graphs_of(items: Items, scenario: str) -> GraphSet:
+    if scenario == "vectors":
+        return replace(items.graphs, offsets=np.arange(items.graphs.node_count + 1))
+    return as_one_graph(items.graphs) if UNITS[scenario].is_one_graph else items.graphs

@@ -1,0 +1,157 @@
+"""The optimiser of one task: the default one, or a user's. Both step the flat parameters."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from ugcl_jax.errors import InputError
+from ugcl_jax.models.checks import blamed, check_signature, described
+from ugcl_jax.models.params import LANES, Params, flatten_params
+
+EXPECTED = "be an optax transformation, or a function from a task's number of steps to one"
+
+
+class Situation(NamedTuple):
+    """What an optimiser may go by, beside the gradient.
+
+    Attributes:
+        flat: the parameters.
+        unravel: makes them a tree again.
+        decays: (P,) true for those that weight decay applies to.
+        hyper: the numeric settings.
+        progress: the share of the task that is done.
+        steps: the task's.
+        value: the loss.
+        value_and_gradient: the same function of any flat parameters.
+    """
+
+    flat: jax.Array
+    unravel: Callable[[jax.Array], Params]
+    decays: jax.Array
+    hyper: dict[str, jax.Array]
+    progress: jax.Array
+    steps: jax.Array
+    value: jax.Array
+    value_and_gradient: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+
+
+@dataclass(frozen=True)
+class CosineAdamW:
+    """AdamW, with a rate that falls to zero along a cosine in each task."""
+
+    def for_lengths(self, lengths: tuple[int, ...]) -> "CosineAdamW":
+        """Itself, for tasks that have these numbers of steps."""
+        return self
+
+    def init(self, params: Params) -> Any:
+        size = sum(leaf.size for leaf in jax.tree.leaves(params))
+        zeros = np.zeros(size + -size % LANES, np.float32)
+        return optax.ScaleByAdamState(np.int32(0), zeros, zeros)
+
+    def update(self, gradient: jax.Array, state: Any, now: Situation) -> tuple[jax.Array, Any]:
+        direction, state = optax.scale_by_adam().update(gradient, state)
+        rate = now.hyper["learning_rate"] * (1 + jnp.cos(np.float32(np.pi) * now.progress)) / 2
+        decay = now.hyper["weight_decay"] * jnp.where(now.decays, now.flat, 0)
+        return -rate * (direction + decay), state
+
+
+@dataclass(frozen=True)
+class OwnOptimizer:
+    """A user's. It sees the parameters as their tree, without the class mask.
+
+    Attributes:
+        given: a transformation, or a function from a task's number of steps to one.
+        lengths: for a function, the numbers of steps. A task takes that of the nearest.
+    """
+
+    given: Any
+    lengths: tuple[int, ...] = ()
+
+    def for_lengths(self, lengths: tuple[int, ...]) -> "OwnOptimizer":
+        """Itself, for tasks that have these numbers of steps."""
+        return self if _is_transformation(self.given) else OwnOptimizer(self.given, lengths)
+
+    def init(self, params: Params) -> Any:
+        first = self._choices[0]
+        with blamed("the optimizer's init", "take the parameters"):
+            return first.init(_without_mask(params))
+
+    def update(self, gradient: jax.Array, state: Any, now: Situation) -> tuple[jax.Array, Any]:
+        def tree(flat: jax.Array) -> Params:
+            return _without_mask(now.unravel(flat))
+
+        extras = {
+            "value": now.value,
+            "grad": tree(gradient),
+            "value_fn": lambda params: now.value_and_gradient(_flat(params))[0],
+        }
+        named = extras | {
+            "grad_fn": lambda params, _: tree(now.value_and_gradient(_flat(params))[1])
+        }
+
+        def updated(optimizer: Any) -> tuple[jax.Array, Any]:
+            expected = "take gradients, its state and parameters, and give updates like them"
+            with blamed("the optimizer's update", expected):
+                taken = inspect.signature(optimizer.update).parameters
+                takes_any = any(each.kind == each.VAR_KEYWORD for each in taken.values())
+                own = {k: v for k, v in named.items() if k in taken or (takes_any and k in extras)}
+                updates, after = optimizer.update(extras["grad"], state, tree(now.flat), **own)
+                # A schedule may count in a wider type than the one that it started in.
+                after = jax.tree.map(
+                    lambda new, old: jnp.asarray(new, jnp.result_type(old)), after, state
+                )
+                return _flat(updates).reshape(now.flat.shape).astype(now.flat.dtype), after
+
+        nearest = jnp.argmin(jnp.abs(np.array(self.lengths or [0]) - now.steps))
+        return jax.lax.switch(nearest, [partial(updated, each) for each in self._choices])
+
+    @property
+    def _choices(self) -> list[Any]:
+        return [_made(self.given, steps) for steps in self.lengths] or [self.given]
+
+
+Optimizer = CosineAdamW | OwnOptimizer
+
+
+def optimizer_of(given: Any = None) -> Optimizer:
+    """What a user gave as an optimiser, or else the default one."""
+    if given is None:
+        return CosineAdamW()
+    if _is_transformation(given):
+        return OwnOptimizer(given)
+    if not callable(given):
+        raise InputError(f"optimizer should {EXPECTED}, but is {described(given)}")
+    function = given.func if isinstance(given, partial) else given
+    if str(getattr(function, "__module__", "")).startswith("optax."):
+        # It would take the number of steps for its learning rate.
+        raise InputError(f"optimizer should {EXPECTED}; call it, as in optax.adam(1e-3)")
+    check_signature("optimizer, if it is no optax transformation,", given, "steps")
+    return OwnOptimizer(given)
+
+
+def _made(function: Callable[[int], Any], steps: int) -> Any:
+    with blamed("optimizer", EXPECTED):
+        made = function(steps)
+    if not _is_transformation(made):
+        raise InputError(f"optimizer should {EXPECTED}, but gave {described(made)}")
+    return made
+
+
+def _without_mask(params: Params) -> Params:
+    return params | {"head": {key: params["head"][key] for key in ("kernel", "bias")}}
+
+
+def _flat(tree: Params) -> jax.Array:
+    head = tree["head"] | {"known": jnp.zeros_like(tree["head"]["bias"])}
+    return flatten_params(tree | {"head": head})
+
+
+def _is_transformation(value: Any) -> bool:
+    return all(callable(getattr(value, name, None)) for name in ("init", "update"))

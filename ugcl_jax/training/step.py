@@ -1,0 +1,346 @@
+"""One training step: its loss, the hooks' changes to its gradient, and the optimiser's update.
+
+The loss is alpha CE(new) + (1 - alpha) (sum of weighted terms), as in equations 1 and 6 of
+*Universal Graph Continual Learning*. Without stored items, both factors are 1. A term that does not
+act yet has the weight zero, so the first task runs the program of the others.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.flatten_util import ravel_pytree
+
+from ugcl_jax.errors import InputError
+from ugcl_jax.graphs.arrays import drawn_bits, key_of
+from ugcl_jax.graphs.devices import joined, over_shards
+from ugcl_jax.graphs.padded import Batch
+from ugcl_jax.models.checks import blamed, checked_shape, described
+from ugcl_jax.models.params import Params, flatten_params, unflatten_params
+from ugcl_jax.models.readouts.head import Outputs, known_classes
+from ugcl_jax.training.batches import Draw, batch_of
+from ugcl_jax.training.criteria import criterion_of
+from ugcl_jax.training.feeds import Feed, Replay, new_draw, stored_draw
+from ugcl_jax.training.hooks import OWN, Hook, Step
+from ugcl_jax.training.optimizers import Situation
+from ugcl_jax.training.schedule import Use
+from ugcl_jax.training.shapes import Room, Shapes, step_sizes
+from ugcl_jax.training.teacher import Teachers, taught
+from ugcl_jax.training.trainer import Bound, Hyper, Trainer
+
+
+class Task(NamedTuple):
+    """What holds throughout a task.
+
+    Attributes:
+        classes: (C,) true for its own outputs.
+        number: how many tasks came before it.
+        steps: how many it takes; 0 if that is not known, and so the learning rate stays as it is.
+        bits: for all its draws.
+    """
+
+    feed: Feed
+    replay: Replay | None
+    teachers: Teachers
+    classes: Any
+    number: Any
+    steps: Any
+    bits: Any
+    scaler: Any = None
+
+
+class Carry(NamedTuple):
+    """What a step changes: the flat parameters, two states, and the number of the next step."""
+
+    flat: Any
+    optimizer: Any
+    hooks: tuple[Any, ...]
+    number: Any
+
+
+class Layout(NamedTuple):
+    """Of the flat parameters: how to `unravel` them, and (P,) masks of those that may change."""
+
+    unravel: Callable[[jax.Array], Params]
+    trains: jax.Array
+    decays: jax.Array
+
+
+def layout_of(trainer: Trainer, params: Params, task: Task) -> Layout:
+    """No gradient, hook or optimiser reaches the class mask, or a frozen layer."""
+    trains = trainer.network.trains(params)
+    if trainer.freezes:
+        is_first, head = task.number == 0, trains["head"]
+        is_free = is_first | known_classes(params) & ~known_classes(task.teachers.previous)
+        body = jax.tree.map(lambda on: on & is_first, trains["body"])
+        trains = trains | {"body": body, "head": head | {"kernel": is_free, "bias": is_free}}
+
+    def flat(masks: Params) -> jax.Array:
+        whole = jax.tree.map(lambda mask, leaf: jnp.broadcast_to(mask, leaf.shape), masks, params)
+        return flatten_params(whole)
+
+    return Layout(
+        partial(unflatten_params, params), flat(trains), flat(trainer.network.decays(params))
+    )
+
+
+def take_step(
+    trainer: Trainer,
+    shapes: Shapes,
+    layout: Layout,
+    task: Task,
+    hyper: Hyper,
+    order: Any,
+    carry: Carry,
+) -> tuple[Carry, jax.Array]:
+    """The carry after one step, and the values that `trainer.logs` names."""
+    feed, bits = task.feed, drawn_bits(task.bits, carry.number)
+    new = (
+        None if feed.fixed is not None else new_draw(trainer, feed, order, task.bits, carry.number)
+    )
+    stored = None
+    if task.replay is not None and trainer.terms_on("stored"):
+        stored = stored_draw(trainer, task.replay, drawn_bits(bits, Use.REPLAY))
+    now = _Now(trainer, shapes, layout, task, hyper, carry, bits, new, stored)
+    value, values, gradient = now.loss_and_gradient(carry.flat)
+    # Clipped with the rest, a large penalty would also stall the parameters that it spares.
+    gradient, _ = optax.clip_by_global_norm(hyper["clip_norm"]).update(gradient, optax.EmptyState())
+    hooks = list(carry.hooks)
+    for number, hook in enumerate(trainer.hooks):
+        if hook.part.update is not None:
+            step = now.seen_by(number, layout.unravel(carry.flat), shapes.rooms[-1], value)
+            tree, hooks[number], logged = _updated(
+                hook.part, layout.unravel(gradient), hooks[number], step
+            )
+            gradient, values = flatten_params(tree), jnp.concatenate([values, logged])
+
+    def value_and_gradient(flat: jax.Array) -> Any:
+        return now.loss_and_gradient(flat)[::2]
+
+    progress = jnp.where(task.steps > 0, jnp.float32(carry.number) / jnp.maximum(task.steps, 1), 0)
+    given = layout.unravel, layout.decays, hyper, progress, task.steps, value, value_and_gradient
+    change, optimizer = trainer.optimizer.update(
+        gradient, carry.optimizer, Situation(carry.flat, *given)
+    )
+    flat = jnp.where(layout.trains, carry.flat + change, carry.flat)
+    return Carry(flat, optimizer, tuple(hooks), carry.number + 1), values
+
+
+class _Now(NamedTuple):
+    """A step whose items are drawn."""
+
+    trainer: Trainer
+    shapes: Shapes
+    layout: Layout
+    task: Task
+    hyper: Hyper
+    carry: Carry
+    bits: jax.Array
+    new: Draw | None
+    stored: Draw | None
+
+    def loss_and_gradient(self, flat: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The loss, its parts before weighting, and its flat gradient."""
+
+        def in_room(room: Room, flat: jax.Array) -> tuple[jax.Array, jax.Array]:
+            params = self.layout.unravel(flat)
+            value, (values, of_hooks) = self._new_loss(room, params)
+            more, of_stored = self._stored_loss(room, params)
+            return value + more, jnp.concatenate([values, of_stored, of_hooks])
+
+        branches = [
+            jax.value_and_grad(partial(in_room, room), has_aux=True) for room in self.shapes.rooms
+        ]
+        (value, values), gradient = jax.lax.switch(self._choice(), branches, flat)
+        return value, values, gradient
+
+    def _choice(self) -> Any:
+        """The place of the cheapest room that the draws fit."""
+        rooms, new, stored = self.shapes.rooms, self.new, self.stored
+        if len(rooms) == 1 or new is None:
+            return len(rooms) - 1
+        reach = new.reach.max(axis=0) if rooms[0].blocks else None
+        sizes = _largest_of_runs(
+            step_sizes(new.load, 0 * new.load if stored is None else stored.load, reach)
+        )
+        return jnp.argmax((sizes <= np.stack([room.sizes for room in rooms])).all(axis=1))
+
+    def _new_loss(self, room: Room, params: Params) -> tuple[jax.Array, Any]:
+        """With the values of the task's loss and its terms, and those of the hooks' losses."""
+        trainer, task, shards = self.trainer, self.task, self._new_shards(room)
+        outputs, batch = self._outputs(params, shards, 0), joined(shards, trainer.unit.gather)
+        known = outputs.known
+        if trainer.own_softmax and not batch.has_goals:
+            # A softmax over one class has no loss to learn from.
+            known = jnp.where(task.classes.sum() > 1, task.classes, known)
+        own = criterion_of(batch).loss(
+            outputs.logits, batch.labels, known, self.hyper["class_balance"]
+        )
+        previous = task.teachers._replace(stack=None, table=None)
+        total, values = self._terms("current", outputs, shards, previous, None, task.number > 0)
+        of_hooks = [
+            _scalar(
+                f"the loss of the hook {hook.name!r}",
+                hook.loss,
+                state,
+                self.seen_by(number, params, room, None),
+            )
+            for number, ((hook, *_), state) in enumerate(
+                zip(trainer.hooks, self.carry.hooks, strict=True)
+            )
+            if hook.loss is not None
+        ]
+        total += self._shares[0] * own + sum(of_hooks)
+        return total, (jnp.append(own, values), jnp.array(of_hooks, np.float32))
+
+    def _stored_loss(self, room: Room, params: Params) -> tuple[jax.Array, jax.Array]:
+        if self.stored is None or self.task.replay is None or not room.replayed.nodes:
+            return jnp.float32(0), jnp.zeros(len(self.trainer.terms_on("stored")), np.float32)
+        pool, teachers = self.task.replay.pool, self.task.teachers
+        shards = self._gathered(self.stored, pool.labels, room.replayed)
+        student = self._outputs(params, shards, 1)
+        return self._terms("stored", student, shards, teachers, self.stored.items, pool.total > 0)
+
+    def _new_shards(self, room: Room) -> Batch:
+        feed = self.task.feed
+        return (
+            feed.fixed
+            if self.new is None
+            else self._gathered(self.new, feed.labels, room.new, room.blocks)
+        )
+
+    @property
+    def _shares(self) -> tuple[Any, Any]:
+        """Of the new items' loss, and of the terms."""
+        if self.stored is None or self.task.replay is None:
+            return np.float32(1), np.float32(1)
+        stored, alpha = jnp.float32(self.task.replay.pool.total), self.hyper["alpha"]
+        alpha = jnp.where(alpha < 0, stored / (stored + self.task.feed.size), alpha)
+        return jnp.where(stored > 0, alpha, 1), jnp.where(stored > 0, 1 - alpha, 1)
+
+    def _gathered(self, draw: Draw, labels: Any, shape: Any, blocks: Any = ()) -> Batch:
+        return batch_of(draw, labels, shape, blocks, self.shapes.widest, self.task.scaler)
+
+    def _over(
+        self, function: Callable[[Any, Any], Outputs], shared: Any, shards: Batch, more: Any
+    ) -> Outputs:
+        mesh = self.trainer.mesh if len(shards.labels) > 1 else None
+        return over_shards(function, mesh, shared, (shards, more))
+
+    def _outputs(self, params: Params, shards: Batch, side: int) -> Outputs:
+        def on_shard(shared: tuple[Params, Any], shard: tuple[Batch, jax.Array]) -> Outputs:
+            (params, rate), (batch, bits) = shared, shard
+            network = self.trainer.network.training(key_of(bits), rate)
+            return network.apply(params, batch.graph, batch.items, batch.plan)._replace(known=None)
+
+        bits = drawn_bits(self.bits, Use.DROPOUT, side, np.arange(len(shards.labels)))
+        outputs = self._over(on_shard, (params, self.hyper.get("dropout")), shards, bits)
+        return outputs._replace(known=known_classes(params))
+
+    def _terms(
+        self, on: str, student: Outputs, shards: Batch, teachers: Teachers, slots: Any, is_on: Any
+    ) -> tuple[jax.Array, jax.Array]:
+        """Their part of the loss, and their values."""
+        trainer, teacher = self.trainer, None
+        if trainer.needs_teacher(on):
+            teach = partial(_taught_shard, trainer.network)
+            teacher = self._over(teach, teachers, shards, slots)
+            if teacher.known is None:
+                teacher = teacher._replace(known=known_classes(teachers.previous))
+        # A term may be NaN without items or old classes, and a factor of zero would keep that.
+        gated = jax.tree.map(lambda x: jnp.where(is_on, x, jax.lax.stop_gradient(x)), student[:3])
+        given = Outputs(*gated, student.known), teacher, joined(shards, trainer.unit.gather)
+
+        def value(number: int, term: Bound) -> jax.Array:
+            key = key_of(drawn_bits(self.bits, Use.TERMS, number, int(on == "stored")))
+            loss = partial(term.part.loss, **term.values(self.hyper))
+            return jnp.where(
+                is_on, _scalar(f"the loss of the term {term.part.name!r}", loss, *given, key), 0
+            )
+
+        terms = trainer.terms_on(on)
+        values = jnp.array([value(*each) for each in enumerate(terms)], np.float32)
+        weights = jnp.array([self.hyper[term.weight] for term in terms], np.float32)
+        return self._shares[1] * jnp.sum(weights * values), values
+
+    def seen_by(self, number: int, params: Params, room: Room, loss: Any) -> Step:
+        """The step for a hook. Whatever the hook does not read is not computed."""
+        trainer, hook, new = self.trainer, self.trainer.hooks[number], self._new_shards(room)
+        bits = drawn_bits(self.bits, Use.HOOKS, number)
+
+        def replay(task: Any = None) -> Batch:
+            stored = self.task.replay
+            if stored is None or (task is not None and stored.by_task is None):
+                lack = "a buffer, as `remember`" if stored is None else "by_task=True on the hook"
+                raise InputError(f"the hook {hook.part.name!r} replays, which needs {lack}")
+            draw = stored_draw(
+                trainer, stored, drawn_bits(bits, Use.REPLAY, 0 if task is None else task), task
+            )
+            return joined(
+                self._gathered(draw, stored.pool.labels, self.shapes.stored), trainer.unit.gather
+            )
+
+        return Step(
+            params=params,
+            own=params.get(OWN, {}).get(hook.part.name),
+            hyper=hook.values(self.hyper),
+            tasks=self.task.number,
+            key=key_of(bits),
+            network=trainer.network,
+            unit=trainer.unit,
+            class_balance=self.hyper["class_balance"],
+            flat=ravel_pytree(params)[0],
+            number=self.carry.number,
+            batch=joined(new, trainer.unit.gather),
+            outputs=self._outputs(params, new, 0),
+            loss=loss,
+            replay=replay,
+            stored_tasks=self.shapes.stored_tasks,
+        )
+
+
+def like_state(part: str, new: Any, old: Any) -> Any:
+    """`new`, a hook's next state, in the types of the `old` one, whose shapes it must have."""
+    if jax.tree.map(jnp.shape, new) != jax.tree.map(jnp.shape, old):
+        raise InputError(f"{part} should give a state with the keys and shapes of its init's")
+    return jax.tree.map(lambda value, like: jnp.asarray(value, jnp.result_type(like)), new, old)
+
+
+@jax.custom_batching.custom_vmap
+def _largest_of_runs(sizes: jax.Array) -> jax.Array:
+    """Under `vmap`, runs that chose different rooms would each compute all of them."""
+    return sizes
+
+
+_largest_of_runs.def_vmap(lambda count, is_batched, sizes: (_largest_of_runs(sizes.max(0)), False))
+
+
+def _taught_shard(network: Any, teachers: Teachers, shard: tuple[Batch, Any]) -> Outputs:
+    return taught(network, teachers, *shard)
+
+
+def _scalar(part: str, function: Callable[..., Any], *arguments: Any) -> jax.Array:
+    with blamed(part, "give a scalar"):
+        value = function(*arguments)
+    value = jnp.asarray(value) if isinstance(value, int | float) else value
+    return checked_shape(part, "give a scalar", lambda shape: shape == (), value).astype(np.float32)
+
+
+def _updated(hook: Hook, gradient: Params, state: Any, step: Step) -> tuple[Params, Any, jax.Array]:
+    assert hook.update is not None
+    part, count = f"the update of the hook {hook.name!r}", len(hook.logs)
+    expected = f"give a gradient like the one given, its state, and ({count},) values for its logs"
+    with blamed(part, expected):
+        result = hook.update(gradient, state, step)
+    if not isinstance(result, tuple | list) or len(result) != 3:
+        raise InputError(f"{part} should {expected}, but gave {described(result)}")
+    if jax.tree.map(jnp.shape, result[0]) != jax.tree.map(jnp.shape, gradient):
+        raise InputError(f"{part} should {expected}, but gave a gradient of other shapes")
+    with blamed(part, expected):
+        values = jnp.asarray(result[2], np.float32)
+    checked_shape(part, expected, lambda shape: shape == (count,), values)
+    return like_state(part, result[0], gradient), like_state(part, result[1], state), values

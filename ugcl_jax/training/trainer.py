@@ -1,0 +1,197 @@
+"""A method's static description, by which programs are compiled, and the state that it trains."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from ugcl_jax.errors import InputError
+from ugcl_jax.graphs.arrays import drawn_bits, key_of
+from ugcl_jax.graphs.devices import shard_count
+from ugcl_jax.graphs.units import UNITS, Unit
+from ugcl_jax.models.backbones.classifier import Classifier
+from ugcl_jax.models.checks import blamed, check_arrays, described
+from ugcl_jax.models.params import Params
+from ugcl_jax.training.buffer import Buffer
+from ugcl_jax.training.hooks import OWN, Hook
+from ugcl_jax.training.optimizers import Optimizer
+from ugcl_jax.training.schedule import Use
+from ugcl_jax.training.terms import Term
+
+Hyper = dict[str, Any]
+
+BY_SHARE = -1.0
+"""As `alpha`: the buffer's share of the stored and the new items."""
+
+
+class TrainState(NamedTuple):
+    """All that an `Algorithm` knows: a pytree whose shapes never change.
+
+    Attributes:
+        params: the network's, as `{"body", "head"}`; `params["head"]["known"]` records the classes.
+        optimizer: its state, which lasts from step to step and starts afresh with each task.
+        teacher: `params` as the previous task left them.
+        buffer: its `items` are the numbers of the stored items, and then -1; None without one.
+        hooks: the state of each `Hook`.
+        tasks: how many have been learnt.
+        steps: how many the present task has taken.
+
+    Internal:
+        teachers: where stored items have their own, these are stacked along a first axis.
+        scaler: for the features; None if they come scaled.
+        goals: how to read the outputs of numbers and named targets.
+        bits: from which every random draw derives, with `tasks` and `steps`.
+    """
+
+    params: Params
+    optimizer: Any
+    teacher: Params
+    buffer: Buffer | None
+    hooks: tuple[Any, ...]
+    tasks: Any
+    steps: Any
+    teachers: Params | None
+    scaler: Any
+    goals: Any
+    bits: Any
+
+
+class Bound(NamedTuple):
+    """A term or a hook without its numbers, and their keys in `hyper`, by the names that it uses."""
+
+    part: Any
+    keys: tuple[tuple[str, str], ...] = ()
+    weight: str = ""
+
+    def values(self, hyper: Hyper) -> Hyper:
+        return {name: hyper[key] for name, key in self.keys}
+
+
+def bind(parts: Sequence[Term | Hook], hyper: Hyper) -> tuple[Bound, ...]:
+    """The `parts`, whose numbers are added to `hyper`.
+
+    Those of one name and value share a key. Another value gets another, such as "penalty-2".
+    """
+
+    def key_for(name: str, value: float) -> str:
+        key, number = name, 1
+        while hyper.setdefault(key, float(value)) != float(value):
+            key, number = f"{name}-{number + 1}", number + 1
+        return key
+
+    def bound(part: Term | Hook) -> Bound:
+        keys = tuple((name, key_for(name, value)) for name, value in (part.hyper or {}).items())
+        if isinstance(part, Hook):
+            return Bound(part._replace(hyper=None, logs=tuple(part.logs)), keys)
+        weight = key_for(part.weight_name or part.name, part.weight)
+        return Bound(part._replace(weight=1.0, hyper=None), keys, weight)
+
+    return tuple(map(bound, parts))
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """All that is fixed when a method's steps are compiled, but for shapes. It is hashable.
+
+    Attributes:
+        scenario: of the items.
+        fanouts: one for each of the network's hops.
+        own_softmax: a new task's loss is over its own classes.
+        freezes: after the first task, only the output units of new classes train.
+        mesh: the devices that share a step.
+    """
+
+    network: Classifier
+    scenario: str
+    optimizer: Optimizer
+    terms: tuple[Bound, ...]
+    hooks: tuple[Bound, ...]
+    batch_size: int
+    replay_size: int
+    fanouts: tuple[int, ...]
+    own_softmax: bool
+    freezes: bool
+    mesh: Mesh | None
+
+    @property
+    def unit(self) -> Unit:
+        return UNITS[self.scenario]
+
+    @property
+    def shards(self) -> int:
+        return shard_count(self.mesh)
+
+    def terms_on(self, batch: str) -> tuple[Bound, ...]:
+        """The terms on the "current" batch, or on the "stored" one."""
+        return tuple(term for term in self.terms if term.part.on == batch)
+
+    def needs_teacher(self, batch: str) -> bool:
+        return any(term.part.needs_teacher for term in self.terms_on(batch))
+
+    @property
+    def prunes(self) -> bool:
+        """Whether a large graph's layers may skip the nodes that the logits do not depend on."""
+        reads_states = any(not term.part.logits_only for term in self.terms_on("current"))
+        reads_states |= any(hook.part.loss for hook in self.hooks)
+        return self.unit.is_one_graph and self.network.is_layerwise and not reads_states
+
+    @property
+    def replays_by_task(self) -> bool:
+        return any(hook.part.by_task for hook in self.hooks)
+
+    @property
+    def samples(self) -> int:
+        """How many of a task's items its hooks look at when it ends."""
+        return max((hook.part.samples for hook in self.hooks), default=0)
+
+    @property
+    def logs(self) -> list[str]:
+        """The names of a step's values, such as "penalty" and "penalty-2" for two of one name."""
+        names = ["task", *(t.part.name for on in ("current", "stored") for t in self.terms_on(on))]
+        names += [hook.part.name for hook in self.hooks if hook.part.loss]
+        names += [name for hook in self.hooks for name in hook.part.logs]
+        return [
+            f"{name}-{names[:at].count(name) + 1}" if name in names[:at] else name
+            for at, name in enumerate(names)
+        ]
+
+    def with_own_params(self, params: Params, bits: Any) -> Params:
+        """`params` with those of the hooks, of which any that it lacks are drawn."""
+        own = dict(params.get(OWN, {}))
+        for number, (hook, *_) in enumerate(self.hooks):
+            if hook.params is not None and hook.name not in own:
+                with blamed(
+                    f"the params of the hook {hook.name!r}", "draw them from (key, params)"
+                ):
+                    own[hook.name] = hook.params(
+                        key_of(drawn_bits(bits, Use.HOOKS, number)), params
+                    )
+                check_arrays(f"the params of the hook {hook.name!r}", own[hook.name])
+        return as_trained(params | {OWN: own} if own else params)
+
+    def hook_states(self, params: Params) -> tuple[dict[str, Any], ...]:
+        """What each hook starts from."""
+        return tuple(_first_state(hook.part, params) for hook in self.hooks)
+
+
+def as_trained(params: Params) -> Params:
+    """In float32, whatever a module or a key has drawn."""
+    return jax.tree.map(lambda leaf: leaf.astype(np.float32), params)
+
+
+def _first_state(hook: Hook, params: Params) -> dict[str, Any]:
+    demand = f"the init of the hook {hook.name!r}", "give a dict of arrays for the parameters"
+    with blamed(*demand):
+        state = {} if hook.init is None else hook.init(params)
+    if not isinstance(state, Mapping):
+        raise InputError(f"{demand[0]} should {demand[1]}, but gave {described(state)}")
+    # A Python number has no fixed type, and a loop's state needs one.
+    return jax.tree.map(
+        lambda x: (
+            x if hasattr(x, "dtype") else jax.numpy.asarray(x).astype(jax.numpy.result_type(x))
+        ),
+        dict(state),
+    )
