@@ -1,63 +1,69 @@
-"""Checks an accelerator against the CPU's answers, and times it beside PyTorch.
+"""Times training on an accelerator beside PyTorch, and checks its answers against the CPU's.
 
-    python benchmarks/accelerator.py
+    [UGCL_DATA=folder] python benchmarks/accelerator.py [JOB...]
 
-The data is generated, so this needs no network and no RDKit. PyTorch is timed if it is installed.
+Data that is not in the folder is generated in the same sizes, so this needs no network and no
+RDKit. PyTorch is timed if it is installed, on a part of the epochs, from which its time is
+extrapolated. On a CPU, fewer seeds train at once.
 """
 
 import importlib.util
 import os
 import pickle
+import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from compare import describe_machine
 from processes import in_fresh_process, print_header, print_row
-from sides import agreement, time_ours, time_peer
+from sides import agreement, estimate_peer, time_ours, time_peer
 
-CLASSES = 10
-JOBS = {
+STREAMS = {
+    "aromaticity": "pubchem_bioassay_aromaticity.csv",
+    "coauthor-cs": "ms_academic_cs.npz",
+    "cord": "CORD.zip",
+}
+CHECKS = {
     "The reservoir": ("reservoir", "reservoir_embeddings", 0.0),
     "`er-gs-ls`": ("stream", "stream_score", 1.5),
     "`analytic`": ("stream", "analytic_score", 0.2),
 }
 """The file, our function, and the deviation of AP that other rounding or draws are allowed."""
 
-
-def generated(count: int, nodes: int) -> Any:
-    """Random trees with a few more edges, whose features hint at their class."""
-    import ugcl_jax as ugcl
-
-    rng = np.random.default_rng(0)
-    sizes, labels = rng.integers(nodes // 2, 3 * nodes // 2, count), np.arange(count) % CLASSES
-    starts, every = np.repeat(sizes.cumsum() - sizes, sizes), np.arange(sizes.sum())
-    senders = np.r_[every, every[::4]]
-    earlier = (rng.random(len(senders)) * (senders - starts[senders])).astype(int)
-    edges = np.stack([senders, starts[senders] + earlier], axis=1)
-    features = rng.standard_normal((len(every), 16), np.float32)
-    features += 0.25 * rng.standard_normal((CLASSES, 16), np.float32)[np.repeat(labels, sizes)]
-    return ugcl.from_arrays(edges[senders != edges[:, 1]], features, labels, sizes=sizes)
+SEEDS, SEEDS_ON_A_CPU = 32, 2
+SLOW_COMPILATION = 0.5
 
 
-def prepare(folder: Path) -> str:
-    """Write the jobs, and return JAX's platform."""
-    import jax
+def prepare(name: str, folder: Path) -> bool:
+    """Write the job of a stream, or those of the checks, and say whether its data is real."""
+    import generated
     import ours
 
     import ugcl_jax as ugcl
 
-    settings = ugcl.Settings(scenario="graphs", epochs=10, memory_per_class=100)
-    jobs = {
-        "reservoir": ours.reservoir_job(generated(1000, 400).graphs),
-        "stream": ours.stream_job(ugcl.make_stream(generated(5000, 30)), settings),
-    }
-    for name, job in jobs.items():
-        (folder / name).write_bytes(pickle.dumps(job))
+    jobs, is_real = {}, False
+    if name in STREAMS:
+        is_real = (
+            "UGCL_DATA" in os.environ and Path(os.environ["UGCL_DATA"], STREAMS[name]).exists()
+        )
+        is_real &= name != "aromaticity" or importlib.util.find_spec("rdkit") is not None
+        jobs[name] = ours.job_of(
+            name, None if is_real else getattr(generated, name.replace("-", "_"))()
+        )
+    else:
+        settings = ugcl.Settings(scenario="graphs", epochs=10, memory_per_class=100)
+        jobs["reservoir"] = ours.reservoir_job(generated.trees(1000, 400).graphs)
+        jobs["stream"] = ours.stream_job(ugcl.make_stream(generated.trees(5000, 30)), settings)
+    for file, job in jobs.items():
+        (folder / file).write_bytes(pickle.dumps(job))
+    return is_real
+
+
+def platform() -> str:
+    import jax
+
     return jax.default_backend()
 
 
@@ -70,56 +76,113 @@ def on_the_cpu(file: Path, work: str) -> Any:
     return getattr(ours, work)(pickle.loads(file.read_bytes()))
 
 
-def waiting_share(file: Path, work: str) -> float:
-    """The share of a warm run in which the device has no result to compute, by sampling."""
+def many_seeds(file: Path, count: int, way: str) -> tuple[float, list[float], float]:
+    """The seconds of all but compiling, those of each compilation, and the mean AP."""
     import jax
     import ours
 
-    def is_busy() -> bool:
-        for array in jax.live_arrays():
-            with suppress(RuntimeError):  # It has just been donated.
-                if not array.is_ready():
-                    return True
-        return False
+    compilations = []
 
-    job, times, waits = pickle.loads(file.read_bytes()), [], []
-    getattr(ours, work)(job)
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(getattr(ours, work), job)
-        while not running.done():
-            time.sleep(0.002)
-            times.append(time.perf_counter())
-            waits.append(not is_busy())
-        running.result()
-    return float(np.average(waits[1:], weights=np.diff(times)))
+    def listen(event: str, seconds: float, **details: Any) -> None:
+        if event.endswith("backend_compile_duration"):
+            compilations.append(seconds)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    job, start = pickle.loads(file.read_bytes()), time.perf_counter()
+    score = getattr(ours, way)(job, count)
+    return time.perf_counter() - start - sum(compilations), compilations, score
+
+
+def host_seconds(file: Path) -> float:
+    """Of a warm run whose training programs do nothing. Scoring still runs the network."""
+    import ours
+
+    from ugcl_jax.methods.gradient import jobs
+    from ugcl_jax.training import loop
+
+    def idle(
+        function: Any, trainer: Any, shapes: Any, is_batched: bool, first: Any, *rest: Any
+    ) -> Any:
+        return first.teachers if function is loop.teach else first
+
+    jobs._PROGRAMS.update(dict.fromkeys(jobs._PROGRAMS, idle))
+    job = pickle.loads(file.read_bytes())
+    ours.stream_score(job)
+    start = time.perf_counter()
+    ours.stream_score(job)
+    return time.perf_counter() - start
+
+
+def time_streams(names: list[str], folder: Path, has_peer: bool) -> None:
+    print_header(
+        "`er-gs-ls` on", "Cold, s", "Warm, s", "Host, s", "AP", "PyTorch, s", "Times faster"
+    )
+    for name in names:
+        label = name if in_fresh_process(prepare, name, folder) else f"{name}, generated"
+        mine, peer = time_ours(folder / name), ["", ""]
+        if has_peer:
+            theirs = estimate_peer(folder / name)
+            peer = [f"about {theirs:.0f}", f"{theirs / mine.cold:.1f}"]
+        seconds = mine.cold, mine.warm, in_fresh_process(host_seconds, folder / name)
+        print_row(label, *(f"{each:.1f}" for each in (*seconds, mine.result)), *peer)
+
+
+def time_seeds(file: Path, is_cpu: bool) -> None:
+    count = SEEDS_ON_A_CPU if is_cpu else SEEDS
+    print_header(
+        f"{count} seeds of {file.name} at once", "A seed, s", "Compiling, s", "Slow programs", "AP"
+    )
+    ways = {"As in `ugcl run`": "seeds_in_groups"}
+    for label, way in (
+        ways if is_cpu else ways | {"`vmap(algo.run)`": "seeds_in_one_call"}
+    ).items():
+        seconds, compilations, score = in_fresh_process(many_seeds, file, count, way)
+        slow = sum(each > SLOW_COMPILATION for each in compilations)
+        print_row(label, f"{seconds / count:.2f}", f"{sum(compilations):.1f}", slow, f"{score:.1f}")
+
+
+def check(folder: Path, is_cpu: bool, has_peer: bool) -> bool:
+    """Whether the accelerator, the CPU and PyTorch agree on small jobs."""
+    in_fresh_process(prepare, "checks", folder)
+    print_header(
+        "Check", "Cold, s", "Warm, s", "Against the CPU", "Peer, warm s", "Against the peer"
+    )
+    agreements = []
+    for name, (job, work, noise) in CHECKS.items():
+        mine, cells = time_ours(folder / job, work), ["no accelerator", "", ""]
+        if not is_cpu:
+            agree, cells[0] = agreement(
+                mine.result, in_fresh_process(on_the_cpu, folder / job, work), noise
+            )
+            agreements.append(agree)
+        if has_peer and work != "analytic_score":
+            form = ("eager", 1 if is_cpu else 256) if job == "reservoir" else ("eager",)
+            theirs = time_peer(folder / job, "tuned", [form])
+            agree, cells[2] = agreement(mine.result, theirs.result, noise)
+            agreements.append(agree)
+            cells[1] = f"{theirs.warm:.1f}"
+        print_row(name, f"{mine.cold:.1f}", f"{mine.warm:.1f}", *cells)
+    return all(agreements)
 
 
 def main() -> None:
+    known = [*STREAMS, "checks"]
+    if not set(names := sys.argv[1:] or known) <= set(known):
+        raise SystemExit(f"{__doc__}\nThe jobs are {', '.join(known)}.")
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
-    has_peer, agreements = importlib.util.find_spec("torch_geometric") is not None, []
-    with tempfile.TemporaryDirectory() as folder:
-        is_cpu = in_fresh_process(prepare, Path(folder)) == "cpu"
-        print(in_fresh_process(describe_machine)[0], "\n")
-        columns = "Cold, s", "Warm, s", "Device waits", "Against the CPU", "Peer, warm s"
-        print_header("Job", *columns, "Against the peer")
-        for name, (job, work, noise) in JOBS.items():
-            file = Path(folder, job)
-            mine, against_cpu, peer = time_ours(file, work), "no accelerator", ["", ""]
-            if not is_cpu:
-                expected = in_fresh_process(on_the_cpu, file, work)
-                agree, against_cpu = agreement(mine.result, expected, noise)
-                agreements.append(agree)
-            if has_peer and work != "analytic_score":
-                form = ("eager", 1 if is_cpu else 256) if job == "reservoir" else ("eager",)
-                theirs = time_peer(file, "tuned", [form])
-                agree, note = agreement(mine.result, theirs.result, noise)
-                agreements.append(agree)
-                peer = [f"{theirs.warm:.1f}", note]
-            elif job == "stream":
-                peer = ["", f"AP {mine.result:.1f}"]
-            waits = f"{in_fresh_process(waiting_share, file, work):.0%}"
-            print_row(name, f"{mine.cold:.1f}", f"{mine.warm:.1f}", waits, against_cpu, *peer)
-    raise SystemExit(None if all(agreements) else "the answers differ")
+    has_peer = importlib.util.find_spec("torch_geometric") is not None
+    is_cpu = in_fresh_process(platform) == "cpu"
+    print(in_fresh_process(describe_machine)[0], "\n")
+    with tempfile.TemporaryDirectory() as place:
+        folder = Path(place)
+        if streams := [name for name in names if name in STREAMS]:
+            time_streams(streams, folder, has_peer)
+            print()
+        if "aromaticity" in names:
+            time_seeds(folder / "aromaticity", is_cpu)
+            print()
+        if "checks" in names and not check(folder, is_cpu, has_peer):
+            raise SystemExit("the answers differ")
 
 
 if __name__ == "__main__":

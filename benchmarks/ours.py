@@ -9,15 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from ugcl_jax.methods.memory.buffer import BalancedBuffer
 
 import ugcl_jax as ugcl
 from ugcl_jax.experiments.config.reading import read_config
+from ugcl_jax.experiments.run.loop import Entry, in_groups, run_group
+from ugcl_jax.graphs.arrays import bits_of, drawn_bits
 from ugcl_jax.graphs.collection import GraphSet
 from ugcl_jax.graphs.devices import mesh_of
 from ugcl_jax.graphs.spectral import largest_radius
 from ugcl_jax.methods.builtin import RECIPES
-from ugcl_jax.methods.contract import Purpose, generator
 from ugcl_jax.methods.targets import CLASSES
 from ugcl_jax.models.encoders.embedding import encode
 from ugcl_jax.models.encoders.reservoir_encoder import ReservoirEncoder
@@ -27,12 +27,15 @@ CONFIGS = Path(__file__).parents[1] / "configs"
 CHANGES = {"coauthor-cs": {"width": 256}}
 
 
-def job_of(name: str) -> dict[str, Any]:
-    """The reservoir's job on REDDIT-5K, or else that of a config's stream for seed 0."""
+def job_of(name: str, dataset: ugcl.Dataset | None = None) -> dict[str, Any]:
+    """The reservoir's job on REDDIT-5K, or else that of a config's stream for seed 0.
+
+    A `dataset` takes the place of the config's.
+    """
     if name == "reservoir":
         return reservoir_job(ugcl.load("reddit-5k", ugcl.ReadOptions(features="constant")).graphs)
     config = read_config(CONFIGS / f"{name}.toml", {"learner": CHANGES.get(name, {})})
-    stream = ugcl.make_stream(ugcl.load(config.data.source, config.data), config.stream)
+    stream = ugcl.make_stream(dataset or ugcl.load(config.data.source, config.data), config.stream)
     return stream_job(stream, config.settings(config.methods[0], stream.dataset.scenario))
 
 
@@ -51,11 +54,11 @@ def stream_job(stream: ugcl.Stream, settings: ugcl.Settings) -> dict[str, Any]:
         test = scale_items(scaler, stream.scored(number)[0].compact())
         classes = CLASSES.grown(state.classes, task.labels)
         stages.append({"task": task, "memory": state.memory, "test": test, "known": len(classes)})
-        memory = BalancedBuffer.of(settings)(
-            state.memory, task, generator(state, Purpose.SELECTION)
+        memory = ugcl.balanced_buffer(settings).after(
+            state.memory, task, drawn_bits(bits_of(0), number)
         )
         state = replace(state, tasks=number + 1, classes=classes, memory=memory)
-    job = {"stream": stream, "settings": settings.model_dump()}
+    job = {"stream": stream, "settings": settings.model_dump(), "seed": 0}
     return job | {"stages": stages, "classes": list(state.classes)}
 
 
@@ -66,7 +69,36 @@ def reservoir_embeddings(job: dict[str, Any]) -> np.ndarray:
 
 def stream_score(job: dict[str, Any]) -> float | None:
     learner = RECIPES["er-gs-ls"](ugcl.Settings(**job["settings"]))
-    return ugcl.run_stream(learner, job["stream"]).ap
+    return ugcl.run_stream(learner, job["stream"], job["seed"]).ap
+
+
+def seeds_in_groups(job: dict[str, Any], count: int) -> float:
+    """The mean AP of seeds that train at once in one shape, as `ugcl run` has them on a GPU."""
+    at_once = {"shapes": "one"} | (
+        {"parallel_runs": count} if jax.default_backend() == "cpu" else {}
+    )
+    learner = RECIPES["er-gs-ls"](ugcl.Settings(**job["settings"] | at_once))
+    entries = [
+        Entry(learner, s, ugcl.Run(learner.init(n))) for n, s in enumerate(_splits(job, count))
+    ]
+    last = {
+        number: run
+        for g in in_groups(entries)
+        for runs in run_group(g)
+        for number, run in runs.items()
+    }
+    return float(np.mean([run.ap for run in last.values()]))
+
+
+def seeds_in_one_call(job: dict[str, Any], count: int) -> float:
+    data = ugcl.on_device(_splits(job, count))
+    algo = ugcl.make_algorithm("er-gs-ls", data, **job["settings"])
+    matrices = jax.jit(jax.vmap(algo.run))(jax.random.split(jax.random.key(0), count), data)
+    return float(np.nanmean(matrices[:, -1]))
+
+
+def _splits(job: dict[str, Any], count: int) -> list[ugcl.Stream]:
+    return [ugcl.make_stream(job["stream"].dataset, job["stream"].options, n) for n in range(count)]
 
 
 def analytic_score(job: dict[str, Any]) -> float | None:

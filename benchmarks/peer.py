@@ -99,8 +99,8 @@ class Model(nn.Module):
 def stream_predictions(job: dict[str, Any], layout: str) -> list[np.ndarray]:
     """Run `er-gs-ls` over the stream, and return the predicted labels after each task."""
     settings, classes = job["settings"], job["classes"]
-    torch.manual_seed(0)
-    rng = np.random.default_rng(0)
+    torch.manual_seed(job["seed"])
+    rng = np.random.default_rng(job["seed"])
     model = Model(job["stages"][0]["task"].graphs.width, len(classes), settings, layout).to(DEVICE)
     predictions = []
     for stage in job["stages"]:

@@ -39,8 +39,8 @@ def measure(stream: Stream, **settings: Any) -> dict[str, Any]:
     def listen(event: str, seconds: float, **details: Any) -> None:
         # Tracing events nest, so only those of the programs that the host calls are added up.
         is_inner = "trace" in event and details.get("fun_name") not in (
-            "run_steps",
-            "_apply",
+            "_program",
+            "_embed",
             "_convolve",
         )
         if event.startswith("/jax/core/compile") and not is_inner:

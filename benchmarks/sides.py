@@ -52,6 +52,11 @@ def time_peer(file: Path, peer: str, options: list[tuple[Any, ...]]) -> Timing:
     return first._replace(cold=min(each.cold for each in (first, *others)))
 
 
+def estimate_peer(file: Path) -> float:
+    """The tuned peer's cold seconds, in eager mode, from short runs and the time of an epoch."""
+    return in_fresh_process(_extrapolate_peer, file)
+
+
 def agreement(mine: Any, theirs: Any, noise: float) -> tuple[bool, str]:
     """Two scores may differ by two deviations of the gap between seeds, whose own is `noise`."""
     if isinstance(mine, np.ndarray):
@@ -96,6 +101,15 @@ def _run_peer(file: Path, peer: str, options: tuple[Any, ...], twice: bool) -> T
         warm = _timed(work, job, *options)[0] if twice else np.inf
     score = _score(job["stream"], result[-1]) if "stream" in job else result
     return Timing(cold, warm, peak, score, operations)
+
+
+def _extrapolate_peer(file: Path) -> float:
+    job = pickle.loads(file.read_bytes())
+    work, epochs = _peer_work(job, "tuned"), job["settings"]["epochs"]
+    few, more = max(epochs // 25, 1), epochs // 5
+    jobs = (job | {"settings": job["settings"] | {"epochs": count}} for count in (few, few, more))
+    cold, short, long = (_timed(work, each, "eager")[0] for each in jobs)
+    return cold + (long - short) / (more - few) * (epochs - few)
 
 
 def _peer_work(job: dict[str, Any], peer: str) -> Callable[..., Any]:

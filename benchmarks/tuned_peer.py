@@ -79,8 +79,8 @@ def _update(links: Csr, states: Tensor, drive: Tensor, recurrent: Tensor) -> tup
 def stream_predictions(job: dict[str, Any], form: str) -> list[np.ndarray]:
     """As in `peer.py`."""
     settings, classes = job["settings"], job["classes"]
-    torch.manual_seed(0)
-    rng = np.random.default_rng(0)
+    torch.manual_seed(job["seed"])
+    rng = np.random.default_rng(job["seed"])
     model = Model(job["stages"][0]["task"].graphs.width, len(classes), settings, "").to(DEVICE)
     predictions = []
     for stage in job["stages"]:

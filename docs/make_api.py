@@ -24,12 +24,13 @@ In shapes, N counts nodes, E edges, G graphs, K items and C outputs.
 TOPICS = {
     "Models": ("estimator", "sklearn"),
     "Data and streams": ("data",),
+    "Training as pure functions": ("training", "algorithms"),
     "Learners and strategies": ("methods", "plugins", "experiments"),
     "Networks, reservoirs and readouts": ("models",),
     "Graphs": ("graphs",),
     "Errors": ("errors",),
 }
-"""The packages whose names stand under each heading."""
+"""The packages, and one module, whose names stand under each heading."""
 
 INTERNAL = "Internal:"
 """It begins a member's docstring, or a section of a class's, to keep that out of the reference."""
@@ -39,7 +40,11 @@ def page() -> str:
     public = {name: getattr(ugcl_jax, name) for name in ugcl_jax.__all__ if name[0] != "_"}
     public |= {f"sklearn.{name}": getattr(sklearn, name) for name in sklearn.__all__}
     topic_of = {package: topic for topic, packages in TOPICS.items() for package in packages}
-    topics = {name: topic_of[value.__module__.split(".")[1]] for name, value in public.items()}
+    places = {name: value.__module__.split(".") for name, value in public.items()}
+    topics = {
+        name: topic_of[path[-1] if path[-1] == "algorithms" else path[1]]
+        for name, path in places.items()
+    }
     parts = [HEAD]
     for topic in TOPICS:
         names = [name for name in public if topics[name] == topic]

@@ -1,13 +1,13 @@
-"""Replay with structure distillation on real molecules: 8 seeds by 3 values of beta, in one call."""
+"""Replay with structure distillation on real molecules: 8 seeds by 3 betas, in one call."""
 
 import jax
 import jax.numpy as jnp
 
 import ugcl_jax as ugcl
 
-stream = ugcl.make_stream(ugcl.load("nci"), ugcl.StreamOptions(classes=["5", "6", "10", "11"]))
+stream = ugcl.make_stream(ugcl.load("nci"), ugcl.StreamOptions(classes=["5", "10", "9", "15"]))
 data = ugcl.on_device(stream)
-algo = ugcl.make_algorithm("er-gs-ls", data, width=32, epochs=5, memory_per_class=20, alpha=0.5)
+algo = ugcl.make_algorithm("er-gs-ls", data, width=32, epochs=20, memory_per_class=20, alpha=0.5)
 
 keys, betas = jax.random.split(jax.random.key(0), 8), jnp.array([0.0, 0.5, 2.0])
 over_seeds = jax.vmap(algo.run, in_axes=(0, None, None))

@@ -3,6 +3,7 @@ import runpy
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 from generated import CLASSES, QUICK, SCENARIOS, easy_dataset
 
@@ -43,10 +44,16 @@ def test_a_module_of_ones_own_distils_structure_in_every_scenario(scenario):
     assert run.ap > 85
 
 
-def test_eight_seeds_learn_a_stream_at_once_without_forgetting():
-    accuracies = runpy.run_path(f"{EXAMPLES}/many_seeds.py", run_name="__main__")["accuracies"]
-    assert accuracies.shape == (8, 3)
-    assert accuracies.mean(axis=0).tolist() == pytest.approx([1 / 3, 2 / 3, 1], abs=0.1)
+def test_eight_seeds_and_three_weights_learn_a_stream_in_one_call():
+    file = EXAMPLES / "many_seeds.py"
+    matrices = np.asarray(runpy.run_path(str(file))["matrices"])
+    assert len(file.read_text().splitlines()) < 25
+    assert matrices.shape == (3, 8, 2, 2)
+    assert matrices[:, :, -1].mean(axis=(1, 2)).min() > 80
+    # The weight acts from the second task on, and the seed from the first.
+    assert (matrices[0, :, 0, 0] == matrices[2, :, 0, 0]).all()
+    assert (matrices[0, :, 1] != matrices[2, :, 1]).any()
+    assert len(np.unique(matrices[0, :, -1], axis=0)) > 1
 
 
 def test_a_tuned_reservoir_errs_less_on_unseen_molecules():

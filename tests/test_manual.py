@@ -26,6 +26,7 @@ ROOT = Path(__file__).parents[1]
     [
         "README.md",
         "docs/python.md",
+        "docs/training.md",
         "docs/extending.md",
         "docs/targets.md",
         "docs/dynamic-graphs.md",
@@ -124,7 +125,7 @@ def test_the_readmes_commands_run(ugcl, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+    "page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda p: p.name
 )
 def test_links_lead_to_pages_and_headings(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
