@@ -44,7 +44,8 @@ def on_device(stream: Stream | Sequence[Stream]) -> Data:
         isinstance(streams, Sequence) and streams and all(isinstance(s, Stream) for s in streams)
     ):
         raise InputError(
-            f"on_device takes what make_stream gives, or a list of those, but got {described(stream)}"
+            "on_device takes what make_stream gives, or a list of those, but got "
+            + described(stream)
         )
     each = [own.all_items() for own in streams]
     capacity = Capacity(*np.max([Capacity.of(items, items.scenario) for items in each], axis=0))
@@ -111,20 +112,19 @@ def make_algorithm(
             f"{name} does not train one network from task to task; run it with make_learner"
         )
     strategy, own = training.strategy, training.settings
-    is_joint = (
-        isinstance(strategy.remember, Everything) and strategy.retrains and not strategy.terms
-    )
-    is_buffer = isinstance(strategy.remember, BalancedBuffer) and not strategy.retrains
+    remember = strategy.remember
+    is_joint = isinstance(remember, Everything) and strategy.retrains and not strategy.terms
+    rule = remember.rule if isinstance(remember, BalancedBuffer) and not strategy.retrains else None
     hosted = [part for part in HOST_PARTS if getattr(strategy, part) is not None]
-    if hosted := hosted + ["remember"] * (
-        strategy.remember is not None and not (is_joint or is_buffer)
-    ):
+    if remember is not None and rule is None and not is_joint:
+        hosted.append("remember")
+    if hosted:
         raise InputError(
             f"{name} has a {hosted[0]} that runs on the host; run it with make_learner or trained"
         )
     protocol = Protocol(
         epochs=own.epochs,
-        rule=strategy.remember.rule if is_buffer else None,  # type: ignore[union-attr]
+        rule=rule,
         accumulates=is_joint,
         replays_task=strategy.replays_task,
         own_teachers=strategy.own_teachers,
@@ -150,10 +150,8 @@ def _data_of(stream: Stream, items: Items, capacity: Capacity) -> Data:
         classes = np.array([np.isin(np.arange(capacity_of_head), labels[own]) for own in train])
     else:
         known = _known_labels(labelling, items.labels, last.classes)
-        labels, classes = (
-            objective.encode(last, known),
-            np.zeros((len(stream), capacity_of_head), bool),
-        )
+        labels = objective.encode(last, known)
+        classes = np.zeros((len(stream), capacity_of_head), bool)
         for own, given in zip(classes, taught, strict=True):
             own[:] = ~np.isnan(objective.encode(last, given)).all(axis=0)
         tests = _target_tests(stream, labelling, known, states[1:], classes, *masks)
@@ -210,7 +208,8 @@ def _target_tests(
     labels: np.ndarray,
     states: list[State],
     own: np.ndarray,
-    *masks: Any,
+    scored: Any,
+    counted: Any,
 ) -> Tests:
     def widened(table: np.ndarray, spare: float) -> np.ndarray:
         spares = [(0, 0)] * (table.ndim - 1) + [(0, own.shape[1] - table.shape[-1])]
@@ -224,7 +223,7 @@ def _target_tests(
     )
     goals = jax.tree.map(lambda *rows: np.stack(rows), *each)
     truth = widened(labelling.goals(labels, classes), np.nan)
-    return Tests(*masks, truth, own, stream.metric, goals, targets)  # type: ignore[misc]
+    return Tests(scored, counted, truth, own, stream.metric, goals, targets)
 
 
 def _grown(stream: Stream, items: Items) -> tuple[Items, Growth | None]:
@@ -232,10 +231,8 @@ def _grown(stream: Stream, items: Items) -> tuple[Items, Growth | None]:
     if not UNITS[items.scenario].is_one_graph:
         return items, None
     graphs, sizes = items.graphs, stream.visible_nodes()
-    matrix, receivers = (
-        graphs.adjacency,
-        np.repeat(np.arange(graphs.node_count), np.diff(graphs.adjacency.indptr)),
-    )
+    matrix = graphs.adjacency
+    receivers = np.repeat(np.arange(graphs.node_count), np.diff(matrix.indptr))
     arrivals = np.searchsorted(sizes, np.maximum(receivers, matrix.indices), side="right")
     order = np.lexsort((arrivals, receivers))
     adjacency = csr(matrix.data[order], matrix.indices[order], matrix.indptr, graphs.node_count)

@@ -45,7 +45,7 @@ def put(table: Any, index: Any, values: Any) -> Any:
 
 
 def starts_of(sizes: Any) -> Any:
-    """Boundaries of consecutive runs: [2, 0, 3] gives [0, 2, 2, 5]. It goes along the first axis."""
+    """Boundaries of consecutive runs, along the first axis: [2, 0, 3] gives [0, 2, 2, 5]."""
     xp = array_module(sizes)
     return xp.concatenate(
         [xp.zeros((1, *sizes.shape[1:]), np.int32), xp.cumsum(sizes, axis=0, dtype=np.int32)]

@@ -15,7 +15,7 @@ QUICK_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {"xla_cpu_use_fusion_emitters": False},
     "gpu": {"xla_gpu_autotune_level": 0},
 }
-"""By backend, what spares compiling time: XLA's older emitters, and no tuning of matrix products."""
+"""By backend, what spares compiling time: XLA's older emitters, and untuned matrix products."""
 
 MAPPINGS, MOST_MAPPINGS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 

@@ -26,7 +26,7 @@ from ugcl_jax.graphs.sparse import Ordering, SparseMatrix, Widest
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class SparseRows:
-    """(N, width) sparse features in CSR: (N + 1,) `starts`, and each entry's row, column and value."""
+    """(N, width) features in CSR: (N + 1,) `starts`, and each entry's row, column and value."""
 
     starts: Any
     rows: Any
@@ -84,7 +84,8 @@ def flatten_graphs(
     if sparse.issparse(features):
         starts = padded_to(features.indptr.astype(np.int32), capacity[1] + 1, features.nnz)
         cells = runs_of(starts, features.nnz), features.indices.astype(np.int32), features.data
-        features = SparseRows(starts, *(padded_to(own, capacity[3]) for own in cells), graphs.width)  # type: ignore[call-arg]
+        rows, columns, values = (padded_to(own, capacity[3]) for own in cells)
+        features = SparseRows(starts, rows, columns, values, graphs.width)
     else:
         features = padded_to(features, capacity[1])
     edges = {"weight": matrix.data, "kind": graphs.edge_kinds, "features": graphs.edge_features}
@@ -114,8 +115,9 @@ def unflatten_graphs(graphs: FlatGraphs) -> GraphSet:
     senders = graphs.senders[edges] + np.repeat(offsets[:-1], counts)
     data, features = {key: own[edges] for key, own in graphs.edges.items()}, graphs.features
     if isinstance(features, SparseRows):
-        cells = (own[: features.starts[-1]] for own in (features.values, features.columns))
-        features = csr(*cells, features.starts, features.width)  # type: ignore[call-arg, arg-type]
+        count = features.starts[-1]
+        values, columns = features.values[:count], features.columns[:count]
+        features = csr(values, columns, features.starts, features.width)
     features = features[nodes if graphs.sources is None else graphs.sources[nodes]]
     adjacency = csr(data["weight"], senders, starts, len(nodes))
     return GraphSet(features, adjacency, offsets, data.get("kind"), data.get("features"))
@@ -136,7 +138,7 @@ def gather(graphs: FlatGraphs, members: Any, room: Shape, widest: int = 0) -> Pa
     shifts = at(graphs.first, members) - firsts[:-1]
 
     def spread(kind: int) -> tuple[Any, Any]:
-        """For the slots of nodes (0), edges (1) or entries (2): each one's graph, and its source."""
+        """For the slots of nodes (0), edges (1) or entries (2): each one's graph and source."""
         owners = runs_of(firsts[:, kind], room[kind])
         sources = at(shifts[:, kind], owners) + xp.arange(room[kind], dtype=np.int32)
         return owners, xp.where(owners < slots, sources, -1)
@@ -180,7 +182,7 @@ def gather(graphs: FlatGraphs, members: Any, room: Shape, widest: int = 0) -> Pa
     numbers = xp.arange(slots + 1, dtype=np.int32)
     padding = xp.max(xp.where(members >= 0, numbers[1:], 0))
     sizes = xp.concatenate([loads, xp.zeros((1, 3), np.int32)])
-    sizes = xp.where(numbers[:, None] == padding, np.int32(room) - firsts[-1], sizes)
+    sizes = xp.where(numbers[:, None] == padding, np.array(room, np.int32) - firsts[-1], sizes)
     data = {key: rows_at(own, edges) for key, own in graphs.edges.items()}
     graph = GraphsTuple(
         nodes=features,

@@ -179,7 +179,7 @@ def sample(
     receivers, senders, edges, weights = (put(0 * own, targets, own).ravel() for own in cells)
     loads = sources >= 0, counts, entry_counts(graph.features, sources)
     graphs = FlatGraphs(
-        first=numbers[:, None] * np.int32([room, width, 0]),
+        first=numbers[:, None] * np.array([room, width, 0], np.int32),
         loads=xp.stack([load.sum(axis=1, dtype=np.int32) for load in loads], axis=1),
         features=graph.features,
         starts=(xp.cumsum(counts, axis=1, dtype=np.int32) - counts).ravel(),

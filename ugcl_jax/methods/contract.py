@@ -53,9 +53,8 @@ class State:
             not np.ndim(seed) and np.asarray(seed).dtype.kind in "iu"
         )
         if not is_whole or seed < 0:
-            raise InputError(
-                f"a seed should be a whole number from 0, or one key, but is {seed if is_whole else described(seed)}"
-            )
+            given = seed if is_whole else described(seed)
+            raise InputError(f"a seed should be a whole number from 0, or one key, but is {given}")
         object.__setattr__(self, "seed", int(seed))
 
 

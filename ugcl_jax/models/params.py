@@ -51,7 +51,8 @@ def unflatten_params(like: Params, flat: Any) -> Params:
     """The inverse of `flatten_params`, for a tree `like` the one that it was given."""
     leaves, structure = jax.tree.flatten(like)
     parts = array_module(flat).split(flat, np.cumsum([leaf.size for leaf in leaves]))
-    return structure.unflatten([p.reshape(x.shape) for p, x in zip(parts, leaves, strict=False)])
+    shaped = [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=False)]
+    return jax.tree.unflatten(structure, shaped)
 
 
 def glorot(key: jax.Array, shapes: Params) -> Params:

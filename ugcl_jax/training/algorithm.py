@@ -121,8 +121,16 @@ def algorithm_of(
 ) -> Algorithm:
     """For `data`, or for each that is stacked in it; if `is_one`, all steps have one shape."""
     core = _Core(trainer, protocol, hyper, jax.device_get(data), is_one)
-    functions = core.step, core.end_task, core.learn_task, core.apply, core.scores, core.run
-    return Algorithm(core.init, *map(jax.jit, functions), dict(hyper))  # type: ignore[call-arg, arg-type]
+    return Algorithm(
+        init=core.init,
+        step=jax.jit(core.step),
+        end_task=jax.jit(core.end_task),
+        learn_task=jax.jit(core.learn_task),
+        apply=jax.jit(core.apply),
+        scores=jax.jit(core.scores),
+        run=jax.jit(core.run),
+        hyper=dict(hyper),
+    )
 
 
 class _Core:
@@ -136,27 +144,20 @@ class _Core:
             each = [jax.tree.map(lambda x, at=at: x[at], data) for at in range(len(data.train))]
         data, rule = each[0], protocol.rule
         assert data.largest is not None
-        self.trainer, self.protocol, self.hyper, self.largest = (
-            trainer,
-            protocol,
-            hyper,
-            data.largest,
-        )
+        self.trainer, self.protocol, self.hyper = trainer, protocol, hyper
+        self.largest = data.largest
         self.is_whole = trainer.unit.is_one_graph and (
             protocol.batching == "full"
             or (protocol.batching == "auto" and fits_whole(data.largest))
         )
         self.tasks, self.classes = data.classes.shape
         self.example, self.scaler = _example(trainer, data), self._scaler_of(data)
-        self.buffer = rule and empty_buffer(data, max(map(rule.capacity, each)))
+        self.buffer = None if rule is None else empty_buffer(data, max(map(rule.capacity, each)))
         width = len(self._params(np.uint32(0))["head"]["kernel"])
         needs = [need for own in each for need in self._needs(own)]
-        self.shapes = shapes_for(needs, width, is_one or self.is_whole)._replace(
-            epochs=protocol.epochs
-        )
-        self.trainer = replace(
-            trainer, optimizer=trainer.optimizer.for_lengths(self.shapes.lengths)
-        )
+        shapes = shapes_for(needs, width, is_one or self.is_whole)
+        self.shapes = shapes._replace(epochs=protocol.epochs)
+        self.trainer = replace(trainer, optimizer=trainer.optimizer.for_lengths(shapes.lengths))
         usual = usual_shape(data.graphs.loads.sum(axis=0), BATCH_NODES)
         self.scoring = Shape(*np.maximum(usual, whole_room(data.largest)).tolist())
         self.goals = data.tests.goals
@@ -251,11 +252,8 @@ class _Core:
         return self.end_task(state, data, task, hyper), info
 
     def apply(self, state: TrainState, graph: GraphsTuple) -> Applied:
-        graph = (
-            graph._replace(globals=None)
-            if state.scaler is None
-            else scale_graph(state.scaler, graph)
-        )
+        scaler = state.scaler
+        graph = graph._replace(globals=None) if scaler is None else scale_graph(scaler, graph)
         nodes, pooled, logits, known = self.trainer.network.apply(state.params, graph)
         logits = jnp.where(known, read_outputs(state.goals, logits), -jnp.inf)
         return Applied(logits, self.trainer.unit.gather(pooled, nodes), nodes, pooled)
@@ -399,19 +397,12 @@ class _Core:
             feed, replay = feed_of(trainer, data, members, labels, task, bits, None), None
             after = self._remembered(buffer, data, task, task, bits, self._scaler_of(data))
             if rule is not None and buffer is not None:
-                pool = pool_of(
-                    data,
-                    after if self.protocol.replays_task and task else buffer,
-                    rule.fanouts,
-                    bits,
-                )
+                stored = after if self.protocol.replays_task and task else buffer
+                pool = pool_of(data, stored, rule.fanouts, bits)
                 replay = replay_of(trainer, pool, bits, None, self.tasks)
             whole = (np.array(self.largest), None) if self.is_whole else None
-            needs.append(
-                self._widened(
-                    need_of(trainer, feed, replay, self.protocol.epochs, whole), data, largest
-                )
-            )
+            need = need_of(trainer, feed, replay, self.protocol.epochs, whole)
+            needs.append(self._widened(need, data, largest))
             buffer = after
         return needs
 

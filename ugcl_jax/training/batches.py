@@ -31,6 +31,9 @@ FULL_BATCH_EDGES = 1_000_000
 
 FANOUTS = 10, 5, 3
 
+Load = Sequence[int] | np.ndarray
+"""Numbers of nodes, edges and sparse entries."""
+
 Blocks = tuple[tuple[int, int], ...]
 """For each h from 0, room for the nodes within h hops of the items, and for the edges into them."""
 
@@ -104,18 +107,18 @@ def take(
     return first_shard(batch_of(draw, data.labels, room))
 
 
-def fits_whole(load: Sequence[int]) -> bool:
+def fits_whole(load: Load) -> bool:
     """Whether one graph with so many nodes and edges trains in full batches, by default."""
     return load[0] <= FULL_BATCH_NODES and load[1] <= FULL_BATCH_EDGES
 
 
-def whole_room(load: Sequence[int]) -> Shape:
+def whole_room(load: Load) -> Shape:
     """The shape that just holds a load."""
     return Shape(int(load[0]) + 1, max(int(load[1]), 1), max(int(load[2]), 1))
 
 
 def sampled_bound(
-    data: Data, seeds: int, fanouts: Sequence[int], whole: Sequence[int]
+    data: Data, seeds: int, fanouts: Sequence[int], whole: Load
 ) -> tuple[np.ndarray, np.ndarray]:
     """The (3,) most load and the (hops, 2) most reach of a sample from a graph's `whole` load."""
     sizes, features = np.array(ring_sizes(seeds, fanouts, whole[0])), data.graphs.features
@@ -230,7 +233,7 @@ def over_batches(
         options: of `batch_of`.
     """
 
-    def advance(carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+    def advance(carry: tuple[Any, Any]) -> tuple[Any, Any]:
         units = carry[0] + jnp.arange(slots, dtype=np.int32)
         sums = jnp.cumsum(at(loads, units), axis=0)
         fits = (units < total) & (sums <= np.subtract(room, [1, 0, 0])).all(axis=1)
@@ -277,7 +280,7 @@ def _blocks(graph: GraphsTuple, plan: Plan, reach: Any, blocks: Blocks) -> tuple
     for hop, ((height, room), width) in enumerate(zip(blocks, widths, strict=True)):
         is_used = xp.arange(room) < reach[hop, 1]
         parts = (graph.receivers, height - 1), (graph.senders, 0), (weights, 0)
-        entries = (xp.where(is_used, part[:room], spare) for part, spare in parts)
+        rows, columns, values = (xp.where(is_used, part[:room], spare) for part, spare in parts)
         starts = xp.minimum(plan.ordering.row_starts[: height + 1], reach[hop, 1])
-        found.append(SparseMatrix(*entries, (height, width), Ordering(starts)))  # type: ignore[call-arg]
+        found.append(SparseMatrix(rows, columns, values, (height, width), Ordering(starts)))
     return tuple(found[::-1])

@@ -71,16 +71,14 @@ def feed_of(
     room: Shape | None,
 ) -> Feed:
     """For the items that (K,) `members` marks, in batches that fit `room`."""
-    size, loads = (
-        members.sum(dtype=np.int32),
-        0 * data.loads_of(0 * data.owners) + np.int32([1, 0, 0]),
-    )
+    size = members.sum(dtype=np.int32)
     if trainer.unit.feeds_unlabelled:
         loads, members = data.graphs.loads, graphs_with(data, members)
-    elif not trainer.unit.is_one_graph:
+    elif trainer.unit.is_one_graph:
+        # A sample's size follows from the fanouts, and is not the sum of its items' sizes.
+        loads, room = 0 * data.owners[:, None] + np.array([1, 0, 0], np.int32), None
+    else:
         loads = at(data.graphs.loads, data.owners)
-    # A sample's size follows from the fanouts, and is not the sum of its items' sizes.
-    room = None if trainer.unit.is_one_graph else room
     sizes = trainer.batch_size, trainer.shards, room
     bands = bands_of(loads, members, drawn_bits(bits, Use.BATCHES), *sizes, replays=False)
     return Feed(size, bands.per_epoch, None, data, labels, np.int32(0) + stage, bands)
@@ -110,9 +108,9 @@ def replay_of(trainer: Trainer, pool: Pool, bits: Any, room: Shape | None, tasks
 
 def epoch_order(feed: Feed, bits: Any, epoch: Any) -> Any:
     """What `new_draw` needs of an epoch."""
-    return (
-        None if feed.bands is None else shuffled(feed.bands, drawn_bits(bits, Use.BATCHES, epoch))
-    )
+    if feed.bands is None:
+        return None
+    return shuffled(feed.bands, drawn_bits(bits, Use.BATCHES, epoch))
 
 
 def new_draw(trainer: Trainer, feed: Feed, order: Any, bits: Any, number: Any) -> Draw:
@@ -158,14 +156,15 @@ def need_of(
         loads, reaches = bound[None], None if reach is None else reach[None]
 
     stored, replayed, most, nodes, tasks = nothing, 0 * loads, nothing, 0, 0
+    stores = [data.graphs]
     if replay is not None and replay.pool.total:
         each = [replay.bands.bound, *([] if replay.by_task is None else replay.by_task.bound)]
         stored, nodes = np.max(each, axis=0), int(replay.pool.loads[:, 0].sum())
         tasks = int(replay.pool.origins.max()) + 1
+        stores += [replay.pool.graphs] if nodes else []
         if trainer.terms_on("stored"):
             most, draws = replay.bands.bound, drawn_bits(bits, np.arange(len(loads))[:, None])
             replayed = most[None] if whole else stored_draw(trainer, replay, draws).load
-    stores = [data.graphs] + ([replay.pool.graphs] if nodes else [])  # type: ignore[union-attr]
     return Need(
         trials=step_sizes(loads, replayed, reaches),
         bound=step_sizes(bound, most, reach),

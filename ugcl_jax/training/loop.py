@@ -104,10 +104,8 @@ def end_hooks(
         def add(slot: jax.Array, sums: Any) -> Any:
             return jax.tree.map(jnp.add, sums, of_item(slot))
 
-        total, zeros = (
-            jnp.minimum(sample.total, count),
-            jax.tree.map(jnp.zeros_like, jax.eval_shape(of_item, 0)),
-        )
+        total = jnp.minimum(sample.total, count)
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_item, 0))
         sums = jax.lax.fori_loop(np.int32(0), total, add, zeros)
         return jax.tree.map(lambda part: part / jnp.maximum(total, 1), sums)
 

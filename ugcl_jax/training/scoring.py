@@ -60,7 +60,7 @@ def goals_after(tests: Tests | None, stage: Any, class_balance: Any) -> dict[str
 
 
 def stage_scores(tests: Tests, stage: Any, scores: jax.Array) -> jax.Array:
-    """(T,) each task's score after `stage`, or NaN, from (K, C) `scores` that are -inf if unknown."""
+    """(T,) each task's score after `stage`, or NaN, from (K, C) `scores`, -inf if unknown."""
     masks = tests.scored & tests.counted[stage] & (jnp.arange(len(tests.scored)) <= stage)[:, None]
     score = _of_classes if tests.truth.ndim == 1 else _of_targets
     return (score if tests.batches is None else _of_links)(tests, masks, scores).astype(np.float32)
@@ -89,19 +89,13 @@ def _of_targets(tests: Tests, masks: jax.Array, scores: jax.Array) -> jax.Array:
     elif tests.metric == "roc-auc":
         rivals = jax.lax.map(lambda row: jax.nn.logsumexp(scores, axis=1, where=row), are_rivals).T
         groups = jnp.where(has_truth & masks.any(axis=0)[:, None], columns, len(columns))
-        given = (cells.ravel() for cells in (scores - rivals, tests.truth == 1, groups))
-        by_output = (
-            _ranked(*given, len(columns))[0] * jnp.where(masks.any(axis=1), 1, jnp.nan)[:, None]
-        )
+        odds, is_positive = (scores - rivals).ravel(), (tests.truth == 1).ravel()
+        auc, _ = _ranked(odds, is_positive, groups.ravel(), len(columns))
+        by_output = jnp.where(masks.any(axis=1)[:, None], auc, jnp.nan)
     else:
-        best = jax.lax.map(
-            lambda row: jnp.max(scores, 1, where=row, initial=-jnp.inf), are_rivals
-        ).T
-        by_output = (
-            100
-            * _sums(masks, (tests.truth == 1) & (scores > best))
-            / _sums(masks, tests.truth == 1)
-        )
+        best = jax.lax.map(lambda row: jnp.max(scores, 1, where=row, initial=-jnp.inf), are_rivals)
+        is_true = tests.truth == 1
+        by_output = 100 * _sums(masks, is_true & (scores > best.T)) / _sums(masks, is_true)
     counts = tests.own & ~jnp.isnan(by_output)
     # The mean over each target's outputs, and then over the task's targets.
     alike = _sums(counts, tests.targets[:, None] == tests.targets)
@@ -121,7 +115,7 @@ def _of_links(tests: Tests, masks: jax.Array, scores: jax.Array) -> jax.Array:
 
 
 def _ranked(scores: Any, is_positive: Any, groups: Any, count: int) -> tuple[jax.Array, jax.Array]:
-    """(count,) ROC AUC and average precision of each group. Equal scores pass a threshold together."""
+    """(count,) ROC AUC and average precision of each group. Ties pass a threshold together."""
     order, places = stable_order(groups, -scores), jnp.arange(len(scores))
     scores, hits, groups = scores[order], is_positive[order], groups[order]
     opens = (groups != jnp.roll(groups, 1)) | (places == 0)
@@ -129,10 +123,8 @@ def _ranked(scores: Any, is_positive: Any, groups: Any, count: int) -> tuple[jax
     first, level = (running_max(jnp.where(marks, places, 0)) for marks in (opens, steps))
     end = len(scores) - running_max(jnp.where(jnp.roll(steps, -1)[::-1], places, 0))[::-1]
     found = jnp.cumulative_sum(hits.astype(np.int32), include_initial=True)
-    above, through = (
-        jnp.float32(found[level] - found[first]),
-        jnp.float32(found[end] - found[first]),
-    )
+    above = jnp.float32(found[level] - found[first])
+    through = jnp.float32(found[end] - found[first])
 
     def total(values: jax.Array) -> jax.Array:
         return jax.ops.segment_sum(jnp.float32(values), groups, count, indices_are_sorted=True)

@@ -116,7 +116,7 @@ class Need(NamedTuple):
     stored_tasks: int
 
 
-_SPARE = np.int32([1, 0, 0])
+_SPARE = np.array([1, 0, 0], np.int32)
 
 
 def step_sizes(new: Any, replayed: Any, reach: Any = None) -> Any:
@@ -141,9 +141,8 @@ def shapes_for(needs: Sequence[Need], width: int, is_one: bool) -> Shapes:
     steps = np.maximum(np.bincount(taken, uses, len(rooms)), 1)
     ladder = [_coarse(room, own * prices) for room, own in zip(rooms, steps, strict=True)]
 
-    stored, single = (
-        np.max([getattr(n, key) for n in needs], axis=0) for key in ("stored", "single")
-    )
+    stored = np.max([need.stored for need in needs], axis=0)
+    single = np.max([need.single for need in needs], axis=0)
     widest = 0 if min(n.widest for n in needs) == 0 else max(n.widest for n in needs)
     rows = rounded(max(need.stored_nodes for need in needs), 1, 4096)
     # Looking outputs up pays once the steps come back to the same items.
@@ -178,8 +177,9 @@ def _lower_rooms(
     rising = np.maximum.accumulate(trials[np.argsort(trials @ prices)])
     usual = (np.quantile(n.trials, [0.6, 0.9, 1], axis=0, method="higher") for n in needs)
     offers = np.unique(np.concatenate([rising[:: len(rising) // 64 + 1], *usual]), axis=0)
-    fits, costs = (trials <= offers[:, None]).all(axis=2), offers @ prices
-    rooms, paid = [], np.full(len(trials), np.max([n.bound for n in needs], axis=0) @ prices)
+    fits: Any = (trials <= offers[:, None]).all(axis=2)
+    rooms, costs = list[np.ndarray](), offers @ prices
+    paid = np.full(len(trials), np.max([n.bound for n in needs], axis=0) @ prices)
     while True:
         savings = (np.maximum(paid - costs[:, None], 0) * fits) @ uses - 1 - (offers[:, 3] > 0)
         if savings[best := savings.argmax()] <= 0:

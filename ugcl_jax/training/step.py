@@ -99,10 +99,9 @@ def take_step(
 ) -> tuple[Carry, jax.Array]:
     """The carry after one step, and the values that `trainer.logs` names."""
     feed, bits = task.feed, drawn_bits(task.bits, carry.number)
-    new = (
-        None if feed.fixed is not None else new_draw(trainer, feed, order, task.bits, carry.number)
-    )
-    stored = None
+    new, stored = None, None
+    if feed.fixed is None:
+        new = new_draw(trainer, feed, order, task.bits, carry.number)
     if task.replay is not None and trainer.terms_on("stored"):
         stored = stored_draw(trainer, task.replay, drawn_bits(bits, Use.REPLAY))
     now = _Now(trainer, shapes, layout, task, hyper, carry, bits, new, stored)
@@ -182,18 +181,11 @@ class _Now(NamedTuple):
         )
         previous = task.teachers._replace(stack=None, table=None)
         total, values = self._terms("current", outputs, shards, previous, None, task.number > 0)
-        of_hooks = [
-            _scalar(
-                f"the loss of the hook {hook.name!r}",
-                hook.loss,
-                state,
-                self.seen_by(number, params, room, None),
-            )
-            for number, ((hook, *_), state) in enumerate(
-                zip(trainer.hooks, self.carry.hooks, strict=True)
-            )
-            if hook.loss is not None
-        ]
+        of_hooks = []
+        for number, (hook, *_) in enumerate(trainer.hooks):
+            if hook.loss is not None:
+                given = self.carry.hooks[number], self.seen_by(number, params, room, None)
+                of_hooks.append(_scalar(f"the loss of the hook {hook.name!r}", hook.loss, *given))
         total += self._shares[0] * own + sum(of_hooks)
         return total, (jnp.append(own, values), jnp.array(of_hooks, np.float32))
 
@@ -207,11 +199,10 @@ class _Now(NamedTuple):
 
     def _new_shards(self, room: Room) -> Batch:
         feed = self.task.feed
-        return (
-            feed.fixed
-            if self.new is None
-            else self._gathered(self.new, feed.labels, room.new, room.blocks)
-        )
+        if self.new is not None:
+            return self._gathered(self.new, feed.labels, room.new, room.blocks)
+        assert feed.fixed is not None
+        return feed.fixed
 
     @property
     def _shares(self) -> tuple[Any, Any]:
@@ -252,15 +243,14 @@ class _Now(NamedTuple):
             if teacher.known is None:
                 teacher = teacher._replace(known=known_classes(teachers.previous))
         # A term may be NaN without items or old classes, and a factor of zero would keep that.
-        gated = jax.tree.map(lambda x: jnp.where(is_on, x, jax.lax.stop_gradient(x)), student[:3])
-        given = Outputs(*gated, student.known), teacher, joined(shards, trainer.unit.gather)
+        gated = jax.tree.map(lambda x: jnp.where(is_on, x, jax.lax.stop_gradient(x)), student)
+        given = gated._replace(known=student.known), teacher, joined(shards, trainer.unit.gather)
 
         def value(number: int, term: Bound) -> jax.Array:
             key = key_of(drawn_bits(self.bits, Use.TERMS, number, int(on == "stored")))
             loss = partial(term.part.loss, **term.values(self.hyper))
-            return jnp.where(
-                is_on, _scalar(f"the loss of the term {term.part.name!r}", loss, *given, key), 0
-            )
+            part = f"the loss of the term {term.part.name!r}"
+            return jnp.where(is_on, _scalar(part, loss, *given, key), 0)
 
         terms = trainer.terms_on(on)
         values = jnp.array([value(*each) for each in enumerate(terms)], np.float32)

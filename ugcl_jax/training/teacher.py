@@ -1,5 +1,6 @@
 """The teacher's outputs on stored items: run in the step, or looked up in a table."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -60,25 +61,24 @@ def with_table(
     rows: int,
     **options: Any,
 ) -> Teachers:
-    """`teachers` with a table of so many `rows`, made in batches of a `room` and so many `slots`."""
+    """`teachers` with a table of so many `rows`, made in batches of `room` and `slots`."""
     firsts, count = starts_of(pool.loads[:, 0]), len(pool.owners)
 
     def add(table: Outputs, batch: Batch, items: jax.Array) -> Outputs:
         nodes, pooled, logits, _ = taught(network, teachers, batch, items)
         # The batch's padding lands where the next one will be written.
-        places = firsts[items[0]], items[0], items[0]
-        parts = zip(table, (nodes, pooled, logits), places, strict=False)
-        written = (
-            None if own is None else jax.lax.dynamic_update_slice_in_dim(old, own, place, 0)
-            for old, own, place in parts
+        write, first = partial(jax.lax.dynamic_update_slice_in_dim, axis=0), items[0]
+        return table._replace(
+            nodes=write(table.nodes, nodes, firsts[first]),
+            pooled=None if pooled is None else write(table.pooled, pooled, first),
+            logits=write(table.logits, logits, first),
         )
-        return Outputs(*written, None)  # type: ignore[call-arg]
 
     width, classes = teachers.previous["head"]["kernel"].shape
-    heights = rows + room.nodes, count + slots + 1, count + slots
-    shapes = zip(heights, (width, width, classes), strict=True)
-    empty = Outputs(*(jnp.zeros(shape, np.float32) for shape in shapes), None)  # type: ignore[call-arg]
-    empty = empty if pool.scenario != "vectors" else empty._replace(pooled=None)
+    zeros = partial(jnp.zeros, dtype=np.float32)
+    pooled = None if pool.scenario == "vectors" else zeros((count + slots + 1, width))
+    nodes, logits = zeros((rows + room.nodes, width)), zeros((count + slots, classes))
+    empty = Outputs(nodes, pooled, logits, None)
     given = pool.loads, pool.total, pool.labels, room, slots
     table = over_batches(lambda items: items_drawn(pool, items), *given, add, empty, **options)
     return teachers._replace(table=table, firsts=firsts)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -60,7 +61,7 @@ class TrainState(NamedTuple):
 
 
 class Bound(NamedTuple):
-    """A term or a hook without its numbers, and their keys in `hyper`, by the names that it uses."""
+    """A term or a hook without its numbers, and their keys in `hyper`, by its names for them."""
 
     part: Any
     keys: tuple[tuple[str, str], ...] = ()
@@ -163,13 +164,11 @@ class Trainer:
         own = dict(params.get(OWN, {}))
         for number, (hook, *_) in enumerate(self.hooks):
             if hook.params is not None and hook.name not in own:
-                with blamed(
-                    f"the params of the hook {hook.name!r}", "draw them from (key, params)"
-                ):
-                    own[hook.name] = hook.params(
-                        key_of(drawn_bits(bits, Use.HOOKS, number)), params
-                    )
-                check_arrays(f"the params of the hook {hook.name!r}", own[hook.name])
+                part = f"the params of the hook {hook.name!r}"
+                key = key_of(drawn_bits(bits, Use.HOOKS, number))
+                with blamed(part, "draw them from (key, params)"):
+                    own[hook.name] = hook.params(key, params)
+                check_arrays(part, own[hook.name])
         return as_trained(params | {OWN: own} if own else params)
 
     def hook_states(self, params: Params) -> tuple[dict[str, Any], ...]:
@@ -188,10 +187,9 @@ def _first_state(hook: Hook, params: Params) -> dict[str, Any]:
         state = {} if hook.init is None else hook.init(params)
     if not isinstance(state, Mapping):
         raise InputError(f"{demand[0]} should {demand[1]}, but gave {described(state)}")
-    # A Python number has no fixed type, and a loop's state needs one.
-    return jax.tree.map(
-        lambda x: (
-            x if hasattr(x, "dtype") else jax.numpy.asarray(x).astype(jax.numpy.result_type(x))
-        ),
-        dict(state),
-    )
+    return jax.tree.map(_with_fixed_type, dict(state))
+
+
+def _with_fixed_type(leaf: Any) -> Any:
+    """A Python number has none, and a loop's state needs one."""
+    return leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf).astype(jnp.result_type(leaf))

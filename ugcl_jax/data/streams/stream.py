@@ -84,11 +84,11 @@ class Stream:
         return self.dataset.labels[self._training(number)]
 
     def all_items(self) -> Items:
-        """Internal: all K items, over the graphs of the last stage. One that it lacks has node -1."""
+        """Internal: all K items, over the last stage's graphs. One that it lacks has node -1."""
         return self._items(len(self) - 1, np.ones(len(self.dataset), bool))
 
     def masks(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Internal: (T, K) the items that train each task, that score it, and that count after it."""
+        """Internal: (T, K) the items that train each task, score it, and count after it."""
         numbers = range(len(self))
         train, scored = (
             [self._training(t) for t in numbers],

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from ugcl_jax import metrics
@@ -126,7 +127,7 @@ def run_group(group: dict[int, Entry]) -> Iterator[dict[int, Run | Exception]]:
         start = time.perf_counter()
         scored = _each(group, _scored, _learnt(group))
         seconds = (time.perf_counter() - start) / len(group)
-        runs = _each(group, lambda entry, own, s=seconds: _extended(entry.run, *own, s), scored)
+        runs = _each(group, partial(_extended, seconds), scored)
         for number, error in runs.items():
             if isinstance(error, TrainingError):
                 runs[number] = TrainingError(f"task {len(group[number].run.matrix) + 1}: {error}")
@@ -167,7 +168,8 @@ def _scored(entry: Entry, learnt: tuple[State, Info]) -> tuple[Any, ...]:
     return *learnt, score_stage(entry.learner, learnt[0], entry.stream, len(entry.run.matrix))
 
 
-def _extended(run: Run, state: State, info: Info, scores: Any, seconds: float) -> Run:
+def _extended(seconds: float, entry: Entry, scored: tuple[State, Info, Any]) -> Run:
+    run, (state, info, scores) = entry.run, scored
     return Run(
         state,
         (*run.matrix, scores.row),

@@ -182,7 +182,7 @@ def _run_group(
     checkpoints: Checkpoints,
     progress: Callable[[str, int], None],
 ) -> None:
-    """Move a group's runs to `finished`. If one fails, the others end before its error is raised."""
+    """Move a group's runs to `finished`. If one fails, the rest end before its error is raised."""
     for number, entry in group.items():
         progress(places[number][0], len(entry.run.matrix))
     errors = []

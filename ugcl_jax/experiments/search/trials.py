@@ -21,7 +21,7 @@ from ugcl_jax.experiments.search.config import SearchConfig
 from ugcl_jax.experiments.search.folder import SearchFolder, Trial
 from ugcl_jax.experiments.search.samplers import Point
 from ugcl_jax.experiments.wording import assigned, counted
-from ugcl_jax.methods.contract import Learner
+from ugcl_jax.methods.contract import Learner, State
 from ugcl_jax.methods.frozen import shared_embeddings
 from ugcl_jax.methods.gradient.method import method_of
 
@@ -199,10 +199,9 @@ def _trials(search: Search, method: Method, first: int, points: list[Point]) -> 
             group = {n: entry for n, entry in next(groups).items() if owners[n] not in lost}
             for runs in run_group(group):
                 for number, run in runs.items():
-                    # Only scores are needed, and a state may be large.
-                    ends[owners[number]][number] = (
-                        run if isinstance(run, Exception) else replace(run, state=None)
-                    )
+                    if isinstance(run, Run):  # Only scores are needed, and a state may be large.
+                        run = replace(run, state=State(run.state.seed))
+                    ends[owners[number]][number] = run
             lost = {owner for owner in owners if _errors(ends[owner])}
         yield _trial(search, method.label, first + at, point, ends[at])
 
@@ -221,10 +220,8 @@ def _trial(
         reason = str(error) if is_ours else f"{type(error).__name__}: {error}"
         return Trial(label, number, point, None, seconds, reason, [])
     scores = [run.ap for run in runs]
-    ap, each = (
-        _rounded(metric, metrics.mean(scores) or 0.0),
-        [s and _rounded(metric, s) for s in scores],
-    )
+    ap = _rounded(metric, metrics.mean(scores) or 0.0)
+    each = [score and _rounded(metric, score) for score in scores]
     return Trial(label, number, point, ap, seconds, None, each)
 
 

@@ -26,7 +26,8 @@ def with_extras(extras: Any, place: Sequence[int], values: dict[str, Any]) -> An
         return extras
     if not isinstance(extras, dict):
         raise InputError(
-            f"beside hooks with a state, consolidate should give a dict, but gave {described(extras)}"
+            "beside hooks with a state, consolidate should give a dict, but gave "
+            + described(extras)
         )
     if not place:
         return extras | values

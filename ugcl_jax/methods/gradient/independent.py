@@ -35,7 +35,7 @@ def independent(settings: Settings, network: Any, optimizer: Any) -> Learner:
 
 @dataclass(frozen=True, eq=False)
 class IndependentTraining(GradientMethod):
-    """A model lists "networks": each a "model" of the `inner` method, and its classes' "columns"."""
+    """A model lists "networks": each the `inner` method's "model", and its classes' "columns"."""
 
     inner: NetworkTraining
 
@@ -66,7 +66,7 @@ class IndependentTraining(GradientMethod):
 
         return job, finish
 
-    def for_task(self, state: State, number: int) -> State:  # type: ignore[override]
+    def for_task(self, state: State, number: int) -> State:
         network = state.model["networks"][number]
         classes = tuple(state.classes[int(column)] for column in network["columns"])
         alone = network | {"columns": np.arange(len(classes), dtype=np.float32)}

@@ -94,26 +94,18 @@ def _run_together(jobs: list[Job]) -> list[Outcome | TrainingError]:
         ]
 
     params, hyper = placed(lambda job: (job.params, job.hyper))
-    task = placed(lambda job: job.task if is_resident else job.task._replace(feed=None))  # type: ignore[arg-type]
+    task = placed(lambda job: job.task if is_resident else _without_feed(job.task))
     roomless = shapes._replace(rooms=(), lengths=(), is_long=False)
     if shapes.table and task.replay is not None:
-        task = task._replace(teachers=call(loop.teach, roomless, task._replace(feed=None)))
+        task = task._replace(teachers=call(loop.teach, roomless, _without_feed(task)))
 
     progress, steps = placed(_at_start), max(int(job.task.steps) for job in jobs)
-    work = (shapes.rooms[-1].new.nodes + shapes.rooms[-1].replayed.nodes) * lanes
-    work = STEP + work * len(jobs[0].params["head"]["kernel"])
-    stride = int(COMPILING * (1 if jax.default_backend() == "cpu" else ACCELERATION) // work)
-    stride, feeds = max(stride * is_resident, 1), [_host_feeds(job) for job in jobs]
-    for stop in range(stride, steps + stride, stride):
+    stride, feeds = _stride(jobs[0]), _host_feeds(jobs[0])
+    for number in range(stride, steps + stride, stride):
         if not is_resident:
-            task = task._replace(feed=placed(lambda job: next(feeds[0])))
-        given = (
-            jax.block_until_ready(progress),
-            params,
-            task,
-            hyper,
-            placed(lambda job, s=stop: np.int32(s)),
-        )
+            task = task._replace(feed=place(next(feeds), trainer.mesh))
+        stop = place(np.full((lanes,) * (lanes > 1), number, np.int32), trainer.mesh)
+        given = jax.block_until_ready(progress), params, task, hyper, stop
         progress = call(loop.run_steps, shapes._replace(lengths=()), *given)
 
     ends = each(progress)
@@ -124,12 +116,26 @@ def _run_together(jobs: list[Job]) -> list[Outcome | TrainingError]:
     hooks = [end.carry.hooks for end in ends]
     if any(hook.part.end_task for hook in trainer.hooks):
         params, sample = placed(lambda job: (trained[id(job)], job.sample))
-        given = params, progress.carry.hooks, sample, hyper, task.number, task.bits
-        hooks = each(call(loop.end_hooks, roomless, *given))
+        at_end = params, progress.carry.hooks, sample, hyper, task.number, task.bits
+        hooks = each(call(loop.end_hooks, roomless, *at_end))
     return [
         _fault(job, end) or Outcome(trained[id(job)], own, _info(job, end))
         for job, end, own in zip(jobs, ends, hooks, strict=True)
     ]
+
+
+def _stride(job: Job) -> int:
+    """The steps that one call takes."""
+    if not job.is_resident:
+        return 1
+    nodes = job.shapes.rooms[-1].new.nodes + job.shapes.rooms[-1].replayed.nodes
+    work = STEP + nodes * job.lanes * len(job.params["head"]["kernel"])
+    speed = 1 if jax.default_backend() == "cpu" else ACCELERATION
+    return max(int(COMPILING * speed // work), 1)
+
+
+def _without_feed(task: Task) -> Task:
+    return task._replace(feed=Feed(None, None))
 
 
 def _program(

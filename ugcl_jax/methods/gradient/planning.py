@@ -18,12 +18,7 @@ from ugcl_jax.training.buffer import Pool, sampled_items
 from ugcl_jax.training.data import Capacity, Data, data_of
 from ugcl_jax.training.feeds import Feed, Replay, feed_of, need_of, replay_of
 from ugcl_jax.training.schedule import Use
-from ugcl_jax.training.shapes import (
-    Need,
-    Shapes,
-    rounded,
-    shapes_for,
-)
+from ugcl_jax.training.shapes import Need, Shapes, rounded, shapes_for
 from ugcl_jax.training.trainer import Trainer
 
 LEAST_CAPACITY = Capacity(graphs=256, nodes=2048, edges=8192, entries=8192, items=256)
@@ -31,7 +26,7 @@ LARGE_CAPACITY = Capacity(graphs=2**18, nodes=2**18, edges=2**22, entries=2**22,
 """Capacities are powers of two up to these, and have little to spare beyond."""
 
 BUSY_CELLS = 2**24
-"""With so many hidden units in a step, over all its runs, an accelerator gains nothing from more."""
+"""So many hidden units in a step, over all its runs, keep an accelerator busy."""
 
 MOST_LANES = 64
 ACTIVATIONS = 12
@@ -120,11 +115,11 @@ def takes_one_shape(settings: Settings) -> bool:
 def lanes_for(
     settings: Settings, trainer: Trainer, plan: Plan, width: int, features: int, runs: int
 ) -> int:
-    """How many of `runs` train at once, in groups of even size: as many as the device gains from."""
+    """How many of `runs` train at once, in even groups: as many as the device gains from."""
     most, memory = settings.parallel_runs, device_memory()
-    if most is None and (memory is None or trainer.mesh is not None or not plan.shapes):
-        most = 1
     if most is None:
+        if memory is None or trainer.mesh is not None or not plan.shapes:
+            return 1
         tops = [s.rooms[-1][:2] for s in plan.shapes.values()]
         sizes = np.max(tops, axis=0).sum(axis=0)
         cells, table = sizes[0] * width, max(s.table for s in plan.shapes.values())
@@ -152,11 +147,8 @@ def outline_of(
         sample = unit.with_context(
             task.select(chosen), trainer.fanouts, drawn_bits(bits, Use.CONTEXT)
         )
-    origins = (
-        np.zeros(len(stored or ()), int)
-        if origins is None
-        else np.unique(origins, return_inverse=True)[1]
-    )
+    origins = np.zeros(len(stored or ()), int) if origins is None else origins
+    origins = np.unique(origins, return_inverse=True)[1]
     if replays and stored is None:
         stored = unit.with_context(task.select(np.zeros(1, int)), (), bits)
     items, is_whole, reach = task, False, None
@@ -167,7 +159,6 @@ def outline_of(
 
 def demand_of(trainer: Trainer, outline: Outline, epochs: int, rehearses: bool) -> Demand:
     """If it `rehearses`, the terms on stored items are traced even while there are none."""
-    plain = (Capacity(),) * 3
 
     def blank(items: Items) -> np.ndarray:
         return np.zeros(len(items), np.int32)
@@ -176,19 +167,16 @@ def demand_of(trainer: Trainer, outline: Outline, epochs: int, rehearses: bool) 
         outline.items, trainer.scenario, blank(outline.items), np.ones(1, bool), gathered=False
     )
     feed = feed_of(trainer, data, data.train[0], data.labels, 0, outline.bits, None)
-    replay = _replay(
-        trainer, outline, blank, plain[1], int(outline.origins.max(initial=0)) + 1, False
-    )
+    tasks = int(outline.origins.max(initial=0)) + 1
+    replay = _replay(trainer, outline, blank, Capacity(), tasks, gathered=False)
     whole = (data.graphs.loads[0], outline.reach) if outline.is_whole else None
     need = need_of(trainer, feed, replay, epochs, whole)
     need.bound[3] = max(need.bound[3], rehearses)
-    stores = (
-        (outline.items, trainer.scenario),
-        *((s, s and s.scenario) for s in (outline.stored, outline.sample)),
+    stored, sampled = (
+        Capacity() if items is None else Capacity.of(items, items.scenario)
+        for items in (outline.stored, outline.sample)
     )
-    capacities: Any = tuple(
-        Capacity() if items is None else Capacity.of(items, name) for items, name in stores
-    )
+    capacities = Capacity.of(outline.items, trainer.scenario), stored, sampled
     is_dense = isinstance(outline.items.graphs.features, np.ndarray)
     return Demand(need, capacities, outline.items.graphs.width * is_dense)
 
@@ -207,11 +195,8 @@ def arrays_of(
     trainer: Trainer, outline: Outline, demand: Demand, plan: Plan, encode: Any, classes: np.ndarray
 ) -> Arrays:
     """`encode(items)` gives their labels as a batch holds them, for an output layer's `classes`."""
-    shapes, (new, stored, sampled), memory = (
-        plan.shapes[demand.need.is_whole],
-        plan.capacities,
-        device_memory(),
-    )
+    shapes, memory = plan.shapes[demand.need.is_whole], device_memory()
+    new, stored, sampled = plan.capacities
     is_resident = (
         outline.is_whole or memory is None or 4 * _cells(new, demand.features) < memory // 3
     )
@@ -229,11 +214,11 @@ def arrays_of(
         feed = Feed(np.int32(len(items)), np.int32(1), with_column_orders(batch))
     else:
         feed = feed_of(trainer, data, data.train[0], data.labels, 0, outline.bits, None)
-    replay = _replay(trainer, outline, encode, stored, shapes.stored_tasks, True)
-    sample = outline.sample and _pool(
-        outline.sample, len(outline.sample), np.zeros(0), encode, sampled, True
-    )
-    return Arrays(shapes, feed, replay, sample or None, is_resident)
+    replay = _replay(trainer, outline, encode, stored, shapes.stored_tasks, gathered=True)
+    sample = None
+    if outline.sample:
+        sample = _pool(outline.sample, len(outline.sample), np.zeros(0), encode, sampled, True)
+    return Arrays(shapes, feed, replay, sample, is_resident)
 
 
 def _field(trainer: Trainer, task: Items, is_forced: bool) -> tuple[Items, bool, np.ndarray | None]:

@@ -147,7 +147,7 @@ class NetworkTraining(GradientMethod):
         demands, classes, tasks = [], 0, 0
         for method, course in runs:
             for number, (demand, outputs) in enumerate(method._foreseen(course)):
-                demands += [demand] * (demand is not None)
+                demands += [] if demand is None else [demand]
                 classes, tasks = max(classes, outputs), max(tasks, number + 1)
         scoring = np.max([scoring_shape(course.scored) for _, course in runs], axis=0).tolist()
         plan = Plan(classes=classes, teachers=tasks, scoring=Shape(*scoring))
@@ -169,11 +169,8 @@ class NetworkTraining(GradientMethod):
         params = with_classes(model["params"], self._width(grown))
         params = self.trainer.with_own_params(params, self._first_bits(state))
         stage = Stage(self, grown, jax.device_get(params), task)
-        if (
-            strategy.freezes
-            and state.tasks
-            and self._width(grown) == known_classes(model["params"]).sum()
-        ):
+        has_new_class = self._width(grown) != known_classes(model["params"]).sum()
+        if strategy.freezes and state.tasks and not has_new_class:
             notify("the network is frozen and there is no new class, so nothing is learnt")
         stored = memory if strategy.replays_task and state.tasks else state.memory
         job = self._job(stage, model["params"], stored)
@@ -260,10 +257,8 @@ class NetworkTraining(GradientMethod):
         is_known = remember is None or rule is not None or isinstance(remember, Everything)
         for task in course.tasks:
             check_scenario(self.trainer.scenario, task)
-            state, demand = (
-                replace(state, classes=labelling.grown(state.classes, task.labels)),
-                None,
-            )
+            state = replace(state, classes=labelling.grown(state.classes, task.labels))
+            demand = None
             if is_known:
                 if rule is not None and rule.selection != "random":
                     scaler = scaler or fit_scaler(
@@ -271,10 +266,8 @@ class NetworkTraining(GradientMethod):
                     )
                     task = scale_items(scaler, task)
                 memory = self._remembered(state, task)
-                stored, origins = (
-                    memory if strategy.replays_task and state.tasks else state.memory,
-                    None,
-                )
+                stored = memory if strategy.replays_task and state.tasks else state.memory
+                origins = None
                 if stored is not None and self.trainer.replays_by_task:
                     state = replace(state, extras=origins_of(stored, state.extras, state.tasks - 1))
                     origins = state.extras["origins"]
@@ -328,15 +321,16 @@ class NetworkTraining(GradientMethod):
         counts = np.int32(state.tasks), np.int32(demand.need.steps), np.uint32(outline.bits)
         now = Task(arrays.feed, arrays.replay, teachers, classes, *counts)
         hyper = {key: np.float32(value) for key, value in self.hyper.items()}
-        given = plan.lanes if arrays.is_resident else 1, arrays.is_resident, params
         return Job(
-            trainer,
-            arrays.shapes,
-            *given,
-            tuple(own for _, own in hooks),
-            now,
-            hyper,
-            arrays.sample,
+            trainer=trainer,
+            shapes=arrays.shapes,
+            lanes=plan.lanes if arrays.is_resident else 1,
+            is_resident=arrays.is_resident,
+            params=params,
+            hooks=tuple(own for _, own in hooks),
+            task=now,
+            hyper=hyper,
+            sample=arrays.sample,
         )
 
     def _teachers(self, stage: Stage, origins: Any) -> tuple[list[Params], np.ndarray]:
@@ -365,20 +359,18 @@ class NetworkTraining(GradientMethod):
         return sorted(hooks, key=lambda pair: pair[0].part.place)
 
     def _extras(self, stage: Stage, hooks: tuple[Bound, ...], states: tuple[Any, ...]) -> Any:
-        """After a task: those of `consolidate`, the hooks' states, and the stored items' origins."""
+        """After a task: those of `consolidate`, the hooks' states, and stored items' origins."""
         strategy, state = self.strategy, stage.state
         extras = state.extras if strategy.consolidate is None else strategy.consolidate(stage)
         own = (states[hooks.index(hook)] for hook in self.trainer.hooks)
-        likes, taken = jax.device_get(self.trainer.hook_states(stage.params)), set()
+        likes, taken = jax.device_get(self.trainer.hook_states(stage.params)), set[Any]()
         for hook, values, like in zip(self.trainer.hooks, own, likes, strict=True):
             for key in taken & (keys := {(hook.part.place, key) for key in like}):
                 raise InputError(
                     f"two hooks keep {key[1]!r}; rename one, or chain a Strategy for each"
                 )
-            extras, taken = (
-                with_extras(extras, hook.part.place, resized(values, like)),
-                taken | keys,
-            )
+            extras = with_extras(extras, hook.part.place, resized(values, like))
+            taken |= keys
         if state.memory is not None and self._tracks_origins:
             kept: dict[str, Any] = origins_of(state.memory, state.extras, state.tasks)
             if strategy.own_teachers:

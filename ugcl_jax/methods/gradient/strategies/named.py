@@ -73,6 +73,7 @@ def er_gnn(settings: Settings) -> Strategy:
 
 def distilling(settings: Settings) -> Strategy:
     """The old classes' logits are distilled on the new items: the loss of `lwf` and `dk`."""
+    assert settings.distillation is not None and settings.temperature is not None
     every_node = UNITS[settings.scenario].feeds_unlabelled
     return Strategy((terms.distillation(settings.distillation, settings.temperature, every_node),))
 
