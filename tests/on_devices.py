@@ -9,7 +9,7 @@ import optax
 from generated import CLASSES, QUICK, SCENARIOS, easy_dataset, random_graphs
 from own_parts import LINEN
 from quick import compile_quickly
-from steps import arguments, gradient_and_terms, second_task, transformed
+from steps import DRIFT, drifting, flat, second_task
 
 import ugcl_jax as ugcl
 from ugcl_jax.cli import backend
@@ -20,14 +20,21 @@ results = {"devices": jax.device_count()}
 # A cluster runs the programs of one process's devices, so a few of them are enough there.
 is_alone = jax.process_count() == 1
 for scenario in SCENARIOS if is_alone else ["nodes"]:
-    # Batches of 7 and 5 leave four devices with uneven shards, and one with none.
-    step = gradient_and_terms(*arguments(*second_task(scenario)))
-    results[f"{scenario} gradient"], results[f"{scenario} terms"] = step
+    results[f"{scenario} gradient"], results[f"{scenario} terms"], _ = second_task(scenario)
+
+    settings, strategy = drifting(scenario)
+    data = ugcl.on_device(ugcl.make_stream(easy_dataset(scenario)))
+    given = settings.model_dump(exclude_unset=True)
+    algo = ugcl.make_algorithm(strategy, data, optimizer=DRIFT, **given)
+    state = algo.init(jax.random.key(0))
+    for task in range(2):
+        state, info = algo.learn_task(state, data, task)
+    kept, losses = jax.device_get((state.hooks[0], info["losses"]))
+    results[f"{scenario} pure gradient"] = flat(kept["gradient"])
+    results[f"{scenario} pure terms"] = flat(losses)
 
 if is_alone:
-    sources, flat, transform = transformed("gem")
-    step = gradient_and_terms(*arguments(sources, flat), transform=transform)
-    results["gem gradient"], results["gem violations"] = step
+    results["gem gradient"], results["gem violations"], _ = second_task("graphs", "gem")
 
 graphs = random_graphs([200] * 100 + [0, 5000])
 items = ugcl.Items("graphs", graphs, np.arange(102), np.array(list("ab" * 51)))

@@ -96,13 +96,10 @@ def default_answers(name, model):
 
 
 def drawn_weights():
-    """A few values of the parameters that a key gives."""
-    key = jax.random.key(7)
-    trees = {layer: ugcl.Network(layer=layer).init(key, 5) for layer in ("gcn", "gat", "gin")}
-    trees["reservoir"] = ugcl.Reservoir(32).init(key, 5)
+    """A few values of the frozen parameters that a key gives."""
+    tree = ugcl.Reservoir(32).init(jax.random.key(7), 5)
     return {
-        name + jax.tree_util.keystr(path): [list(leaf.shape), np.ravel(leaf)[:2].tolist()]
-        for name, tree in trees.items()
+        "reservoir" + jax.tree_util.keystr(path): [list(leaf.shape), np.ravel(leaf)[:2].tolist()]
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
 
@@ -113,9 +110,8 @@ def battery_stream(scenario):
 
 
 def trace_of(run):
-    """The losses early in the second task, before rounding has added up; and the last shrinkage."""
-    losses = {name: values[1] for name, values in run.log[1].get("losses", {}).items()}
-    return losses | {key: run.log[-1][key] for key in ("shrinkage",) if key in run.log[-1]}
+    """The last shrinkage that an exact method chose, if it has one."""
+    return {key: run.log[-1][key] for key in ("shrinkage",) if key in run.log[-1]}
 
 
 def snippets(page):
@@ -146,7 +142,8 @@ def write_pins(folder):
         for method in RECIPES:
             learner = ugcl.make_learner(method, scenario, **QUICK)
             run = ugcl.run_stream(learner, battery_stream(scenario), seed=3)
-            traces[f"{method} {scenario}"] = trace_of(run)
+            if "losses" not in run.log[-1]:
+                traces[f"{method} {scenario}"] = trace_of(run)
     write("methods.json", traces)
     root = Path(ugcl.__file__).parents[1]
     programs = {Path(page).stem.lower(): root / page for page in PAGES}

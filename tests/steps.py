@@ -1,93 +1,101 @@
-"""One training step's loss and gradient, by the learner's own paths."""
+"""What a learner's steps compute, seen through a hook."""
 
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
+import pytest
 from generated import QUICK, easy_dataset
-from ugcl_jax.methods.gradient.branches import Setup, Stage, task_sources, with_teacher_outputs
-from ugcl_jax.methods.gradient.layout import ParameterLayout
-from ugcl_jax.methods.gradient.step import Step, step_loss
-from ugcl_jax.methods.gradient.training import with_transforms
-from ugcl_jax.methods.memory.buffer import BalancedBuffer
+from jax.flatten_util import ravel_pytree
 
 import ugcl_jax as ugcl
-from ugcl_jax.graphs.devices import mesh_of, place, whole
-from ugcl_jax.graphs.units import UNITS
-from ugcl_jax.methods.gradient import terms
-from ugcl_jax.methods.targets import ClassMasks
-from ugcl_jax.models.backbones.custom import as_classifier
+from ugcl_jax.methods.gradient.trained import network_of
+from ugcl_jax.training import shapes, terms
 
-TERMS = (
-    terms.classification("replay", 0.0, "stored"),
-    terms.local_structure(0.3, 2),
-    terms.global_structure(0.7),
-)
+TERMS = terms.local_structure(0.3, 2), terms.global_structure(0.7)
 
 
-def second_task(scenario, **changes):
-    """The sources of a second task, and student parameters that differ from the teacher's."""
-    stage, student = second_stage(scenario, **changes)
-    return sources_of(stage), student
+def _nothing_kept(params):
+    return dict.fromkeys(("gradient", "params"), jax.tree.map(np.zeros_like, params))
 
 
-def second_stage(scenario, network=None, dataset=None, **changes):
-    settings = ugcl.Settings(
-        scenario=scenario, **QUICK | {"batch_size": 7, "replay_size": 5} | changes
+def _keep(gradient, state, step):
+    return gradient, {"gradient": gradient, "params": step.params}, jnp.zeros(0)
+
+
+KEEP = ugcl.Strategy(hooks=(ugcl.Hook("keep", _nothing_kept, update=_keep),))
+"""Its state has the latest step's parameters, and the gradient that reached it in a chain."""
+
+
+def _drift(gradient, params):
+    rng = np.random.default_rng(0)
+    return jax.tree.map(lambda x: rng.normal(0, 0.005, x.shape).astype("f"), gradient)
+
+
+DRIFT = optax.stateless(_drift)
+"""It ignores the gradient, so that runs which round differently have the same parameters."""
+
+
+@dataclass(frozen=True)
+class PlainNetwork(ugcl.Network):
+    """Without a plan, it takes segment sums, and computes every node in every layer."""
+
+    def apply(self, params, graph, items=None, plan=None):
+        return super().apply(params, graph, items)
+
+    def attention(self, params, graph, plan=None):
+        return super().attention(params, graph)
+
+
+def flat(tree):
+    return np.asarray(ravel_pytree(tree)[0])
+
+
+def logging_hook(name, value):
+    """A strategy that logs `value(step)`."""
+
+    def update(gradient, state, step):
+        return gradient, state, [value(step)]
+
+    return ugcl.Strategy(hooks=(ugcl.Hook(name, update=update, logs=(name,)),))
+
+
+def drifting(scenario, method=None, **changes):
+    """Settings, and a strategy that ends in `KEEP`: by default replay with both `TERMS`."""
+    # Batches of 7 and 5 leave four devices with uneven shards.
+    own = {"width": 8, "epochs": 16, "batch_size": 7, "replay_size": 5, "clip_norm": 1e9}
+    settings = ugcl.Settings(scenario=scenario, **QUICK | own | changes)
+    strategy = (
+        ugcl.make_strategy(method, settings) if method else ugcl.replay_strategy(settings, *TERMS)
     )
-    stream, rng = ugcl.make_stream(dataset or easy_dataset(scenario)), np.random.default_rng(0)
-    network = network or ugcl.Network(scenario == "graphs", 8, 2, settings.backbone)
-    network = as_classifier(network, scenario == "graphs")
-    classes = tuple(sorted(set(stream.dataset.labels)))
-    params = network.init(jax.random.key(0), ugcl.to_graphs_tuple(stream.dataset.graphs))
-    teacher = ugcl.with_classes(jax.device_get(params), len(classes))
-    memory = BalancedBuffer.of(settings)(None, stream.task(0), rng)
-    state = ugcl.State(0, 1, classes, memory=memory)
-    setup = Setup(settings, network, UNITS[scenario], TERMS, mesh_of(settings.devices))
-    student = jax.tree.map(lambda x: x + rng.normal(0, 0.1, x.shape).astype("f"), teacher)
-    student["head"]["known"] = teacher["head"]["known"]
-    return Stage(setup, state, teacher, stream.task(1)), ParameterLayout.of(student).flatten(
-        student
-    )
+    return settings, ugcl.chain(strategy, KEEP)
 
 
-def sources_of(stage):
-    masks = ClassMasks(*[stage.params["head"]["known"] > 0] * 3)
-    return with_teacher_outputs(stage, task_sources(stage, masks))
+def second_task(scenario, method=None, dataset=None, plain=False, **changes):
+    """The last gradient of a second task, its mean losses in the last epoch, and its `Shapes`.
+
+    With `plain`, the network is a `PlainNetwork`, and the teacher is run within each step.
+    """
+    settings, strategy = drifting(scenario, method, **changes)
+    network = PlainNetwork(**vars(network_of(settings))) if plain else None
+    learner = ugcl.trained(settings, strategy, network, DRIFT)
+    stream = ugcl.make_stream(dataset or easy_dataset(scenario))
+    first, _ = learner.learn(learner.init(0), stream.task(0))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shapes, "TABLE_CELLS", 0 if plain else shapes.TABLE_CELLS)
+        job, _ = learner.method.start(first, stream.task(1))
+        state, info = learner.learn(first, stream.task(1))
+    losses = np.array([by_epoch[-1] for by_epoch in info["losses"].values()])
+    return flat(state.extras["chain"][1]["gradient"]), losses, job.shapes
 
 
-def arguments(sources, flat, plain=False):
-    """The arguments of `gradient_and_terms`; with `plain`, without any of the fast paths."""
-    mesh = sources[0].branch.mesh
-    inputs = [next(source.inputs(1)) for source in sources]
-    if plain:
-        inputs = [
-            i._replace(taught=None, steps=i.steps._replace(batch=i.steps.batch._replace(plan=None)))
-            for i in inputs
-        ]
-    flat, contexts, number = place((flat, [s.context for s in sources], np.int32(0)), mesh)
-    return tuple(source.branch for source in sources), flat, contexts, inputs, number
-
-
-def step_gradient(step):
-    return jax.grad(partial(step_loss, step), has_aux=True)(step.flat)
-
-
-def gradient_and_terms(branches, *rest, transform=None):
-    def step(flat, contexts, inputs, number):
-        given = Step(flat, number, branches, contexts, inputs)
-        gradient, parts = step_gradient(given)
-        return transform.rule(gradient, given, transform.held) if transform else (gradient, parts)
-
-    return jax.device_get(jax.jit(lambda *rest: whole(step(*rest), branches[0].mesh))(*rest))
-
-
-def transformed(method, scenario="graphs"):
-    """The sources of a second task under `gem` or `twp`, flat parameters, and the transform."""
-    stage, student = second_stage(scenario)
-    strategy = ugcl.make_strategy(method, stage.setup.settings)
-    stage = stage._replace(setup=stage.setup._replace(terms=()))
-    extras = {"origins": np.arange(len(stage.state.memory)) % 3} if method == "gem" else {}
-    transform = strategy.transform(stage._replace(state=replace(stage.state, extras=extras)))
-    return with_transforms(sources_of(stage), [transform])[0], student, transform
+def assert_fast_equals_plain(scenario, **changes):
+    """It gives the `Shapes` of the fast steps."""
+    fast, plain = (second_task(scenario, plain=plain, **changes) for plain in (False, True))
+    assert (fast[1] > 0).all()
+    assert not plain[2].table
+    np.testing.assert_allclose(fast[1], plain[1], rtol=1e-4, atol=2e-6)
+    np.testing.assert_allclose(fast[0], plain[0], atol=1e-4 * np.abs(plain[0]).max())
+    return fast[2]

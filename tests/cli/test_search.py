@@ -2,8 +2,8 @@ import csv
 import json
 import re
 import tomllib
+from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -71,6 +71,16 @@ def trials_only(monkeypatch):
     monkeypatch.setattr(searching, "carry_out", lambda *arguments, **more: None)
 
 
+def score_trials(monkeypatch, aps):
+    """The runs of trials get these scores in turn, and do not train."""
+    aps = iter(aps)
+
+    def run_group(group):
+        yield {n: replace(entry.run, matrix=([next(aps)],)) for n, entry in group.items()}
+
+    monkeypatch.setattr("ugcl_jax.experiments.search.trials.run_group", run_group)
+
+
 def written(tables, methods='["dial"]'):
     Path("c.toml").write_text(f"methods = {methods}\n{tables}\n{DATA}")
     return "c.toml"
@@ -119,10 +129,7 @@ def test_a_winner_at_the_end_of_its_list_is_pointed_out(search, trials_only, spa
 
 @pytest.mark.parametrize(("depths", "is_noted"), [([1, 2, 3], False), ([2, 3, 4], True)])
 def test_an_end_that_cannot_be_moved_is_not(search, trials_only, monkeypatch, depths, is_noted):
-    aps = iter([90.0, 50.0, 10.0])
-    monkeypatch.setattr(
-        "ugcl_jax.experiments.search.trials.run_stream", lambda *_: SimpleNamespace(ap=next(aps))
-    )
+    score_trials(monkeypatch, [90.0, 50.0, 10.0])
     assert ("lowest depth" in search(f"[search.space]\ndepth = {depths}").err) == is_noted
 
 
@@ -299,10 +306,7 @@ def test_each_fold_is_tested_with_the_winner_of_its_own_validation_items(
     ugcl, search, dial, monkeypatch
 ):
     # By trial, then by seed and fold: the second point wins only on the last run's items.
-    aps = iter([90.0] * 6 + [10.0] * 5 + [95.0])
-    monkeypatch.setattr(
-        "ugcl_jax.experiments.search.trials.run_stream", lambda *_: SimpleNamespace(ap=next(aps))
-    )
+    score_trials(monkeypatch, [90.0] * 6 + [10.0] * 5 + [95.0])
     assert "in each fold" in search(FOLDS).out
     assert dial.trained == [1] * 5 + [0.5]
     (entry,) = best()["methods"]

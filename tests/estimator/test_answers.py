@@ -70,13 +70,15 @@ def test_a_frame_has_every_row_and_numbers_as_numbers(receipts, molecules):
     assert frame["error"].notna().tolist() == np.isnan(frame["confidence"]).tolist() == [0, 1, 0]
 
 
-def test_vectors_go_with_the_labels_and_need_a_frozen_encoder(molecules):
+def test_vectors_go_with_the_labels_and_a_trained_network_has_them_too(molecules):
     vectors = molecules.embed(ugcl.from_smiles(["CCO", "CCCCN", "OCC"]))
     assert (vectors.dtype, len(vectors)) == (np.float32, 3)
     np.testing.assert_allclose(vectors[0], vectors[2], atol=1e-3)
     assert np.abs(vectors[0] - vectors[1]).max() > 0.1
-    with pytest.raises(ugcl.InputError, match="ewc cannot embed"):
-        ugcl.Model.load(SAVED / "models" / "molecules_ewc").embed(ugcl.from_smiles(["CCO"]))
+    ewc, majority = (ugcl.Model.load(SAVED / f"models/molecules_{m}") for m in ("ewc", "majority"))
+    assert ewc.embed(ugcl.from_smiles(["CCO"])).shape == (1, ewc.settings.width)
+    with pytest.raises(ugcl.InputError, match="majority cannot embed"):
+        majority.embed(ugcl.from_smiles(["CCO"]))
 
 
 @pytest.mark.parametrize("name", ["molecules_gem", "molecules_gesn-slda", "network_analytic"])

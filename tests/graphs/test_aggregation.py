@@ -7,38 +7,36 @@ import pytest
 from generated import as_jraph, graph_of, random_graphs, ring, star
 from jax.test_util import check_grads
 from scipy import sparse
-from ugcl_jax.graphs.units.feeds import Schedule, item_feed
 
 import ugcl_jax as ugcl
-from ugcl_jax.graphs.batching import batches
+from ugcl_jax.graphs.batching import Shape, batches
 from ugcl_jax.graphs.collection import GraphSet
 from ugcl_jax.graphs.cycles import LARGEST_COUNTED, cycle_counts
+from ugcl_jax.graphs.flat import flatten_graphs, gather
 from ugcl_jax.graphs.padded import project
 from ugcl_jax.graphs.spectral import largest_radius, radius_bounds
 
 SIZES = [5, 0, 1, 9, 3]
 
 
-def training_batch(graphs):
-    items = ugcl.Items("graphs", graphs, np.arange(len(graphs)), np.full(len(graphs), "a"))
-    feed = item_feed(
-        items, np.zeros(len(graphs), np.int32), Schedule(items.index[None], np.zeros(1)), 1
-    )
-    return jax.tree.map(lambda part: part[0, 0], feed.load(np.zeros(1, int)).batch)
+def training_batch(graphs, widest=0):
+    return gather(flatten_graphs(graphs), np.arange(len(graphs)), Shape(32, 64, 128), widest)
 
 
-@pytest.mark.parametrize("planned", [False, True])
-def test_aggregation_and_its_gradients_match_the_dense_matrix(planned):
+@pytest.mark.parametrize("product", ["segments", "csr", "scatter", "table"])
+def test_aggregation_and_its_gradients_match_the_dense_matrix(product):
     graphs = random_graphs(SIZES, directed=True, weighted=True)
-    batch, count = training_batch(graphs), graphs.node_count
+    assert max((graphs.adjacency != 0).sum(axis=axis).max() for axis in (0, 1)) <= 4
+    batch, count = training_batch(graphs, 4 * (product == "table")), graphs.node_count
+    plan = None if product == "segments" else batch.plan
+    if product == "scatter":
+        plan = plan._replace(ordering=plan.ordering._replace(by_column=None))
     states, probe = np.random.default_rng(1).normal(size=(2, len(batch.plan.owners), 3)).astype("f")
 
-    def product(weights, states):
-        return ugcl.aggregate(
-            batch.graph._replace(edges=weights), states, batch.plan if planned else None
-        )
+    def aggregated(weights, states):
+        return ugcl.aggregate(batch.graph._replace(edges=weights), states, plan)
 
-    result, pull_back = jax.vjp(product, batch.graph.edges, states)
+    result, pull_back = jax.vjp(aggregated, batch.graph.edges, states)
     by_weights, by_states = pull_back(probe)
     dense, edges = graphs.adjacency.toarray(), graphs.adjacency.tocoo()
     np.testing.assert_allclose(result[:count], dense @ states[:count], atol=1e-5)

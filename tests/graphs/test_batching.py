@@ -5,12 +5,14 @@ from generated import graph_of, random_graphs, renumbered, ring, star
 from scipy import sparse
 
 from ugcl_jax import to_graphs_tuple
-from ugcl_jax.graphs.batching import batches, bucket, shape_for_steps
+from ugcl_jax.graphs.arrays import drawn_bits
+from ugcl_jax.graphs.batching import batches, bucket
 from ugcl_jax.graphs.collection import GraphSet
+from ugcl_jax.graphs.flat import flatten_graphs, unflatten_graphs
 from ugcl_jax.graphs.hashing import graph_hashes, row_hashes
 from ugcl_jax.graphs.quotient import quotient
-from ugcl_jax.graphs.sampling import in_degrees, neighbourhoods, receptive_field
-from ugcl_jax.graphs.units import feeds
+from ugcl_jax.graphs.sampling import fully_grown, in_degrees, neighbourhoods, sample
+from ugcl_jax.training import schedule
 
 
 def test_repeated_edges_count_once_and_directions_are_kept_if_asked():
@@ -49,29 +51,37 @@ def test_buckets_are_few_and_waste_at_most_half():
     assert len(set(buckets)) < 35
 
 
-@pytest.mark.parametrize("largest", [40, 10 * feeds.STEP_NODES])
-def test_an_epoch_takes_every_unit_once(largest):
-    sizes = np.r_[np.arange(1, 37), largest]
-    draws, epochs = feeds.shuffled(sizes, 8, 3, np.random.default_rng(0))
+def bands_of(sizes, most, replays):
+    loads, members = np.int32(np.c_[sizes, sizes, 0 * sizes]), np.ones(len(sizes), bool)
+    return schedule.bands_of(loads, members, np.uint32(0), most, 1, None, replays=replays)
+
+
+@pytest.mark.parametrize("scale", [1, 1000])
+def test_an_epoch_takes_every_unit_once_in_steps_of_bounded_size(scale):
+    sizes = scale * np.r_[np.arange(1, 37), 700]
+    bands = bands_of(sizes, 8, replays=False)
     for epoch in range(3):
-        taken = draws[epochs == epoch]
-        assert sorted(taken[taken >= 0]) == list(range(37))
-    assert (np.diff((draws >= 0).astype(int), axis=1) <= 0).all()
-    company = (draws[(draws == 36).any(axis=1)] >= 0).sum(axis=1)
-    assert (company == 1).all() == (largest > feeds.STEP_NODES)
+        order = schedule.shuffled(bands, np.uint32(epoch))
+        draws = schedule.next_units(bands, order, np.arange(bands.per_epoch)[:, None], 8)
+        assert sorted(draws[draws >= 0]) == list(range(37))
+        most = np.where(draws >= 0, sizes[draws], 0).sum(axis=1).max()
+        assert most <= bands.bound[0] <= schedule.STEP_NODES + sizes.max()
+    assert (bands.count == 8) == (scale == 1)
 
 
 def test_replay_draws_every_stored_item_equally_often():
-    draws = feeds.resampled(np.arange(7), 3, np.zeros(20_000), np.random.default_rng(0)).draws
+    bits = drawn_bits(np.uint32(0), np.arange(20_000)[:, None])
+    draws = schedule.replayed_units(bands_of(np.arange(7), 3, replays=True), bits, 3)
     np.testing.assert_allclose(np.bincount(draws.ravel()) / draws.size, 1 / 7, atol=0.005)
 
 
 def test_sampled_fields_are_bounded_and_keep_each_degree():
     graph = random_graphs([300], weighted=True)
     graph = GraphSet(np.arange(300, dtype="f")[:, None], graph.adjacency, graph.offsets)
-    rng, seeds = np.random.default_rng(0), np.array([7, 3, 250])
-    field = receptive_field(graph, seeds, [2, 2], in_degrees(graph), rng).graphs
-    apart = neighbourhoods(graph, seeds, [2, 2], rng)
+    seeds, bits = np.int32([7, 3, 250]), np.arange(3, dtype=np.uint32)
+    whole = flatten_graphs(graph), fully_grown(graph), np.int32([0])
+    field = unflatten_graphs(sample(*whole, seeds[None], [2, 2], bits[:1]).graphs)
+    apart = neighbourhoods(graph, seeds, [2, 2], bits)
     assert (
         field.features[:3, 0].tolist()
         == apart.features[apart.offsets[:-1], 0].tolist()
@@ -107,17 +117,6 @@ def test_hashes_depend_on_content_alone():
     assert graph_hashes(renumbered(star(3))[0]) != graph_hashes(ring(4))
     dense = np.maximum(graphs.features, 0)
     assert row_hashes(dense).tolist() == row_hashes(sparse.csr_array(dense)).tolist()
-
-
-def test_short_tasks_share_few_shapes_and_long_ones_are_padded_little():
-    loads = [np.array([nodes, 5 * nodes, 0]) for nodes in range(150, 2400, 50)]
-    short, long = ([shape_for_steps(load, steps) for load in loads] for steps in (10, 100_000))
-    assert len(set(short)) == 2
-    assert all(
-        load[0] < shape.nodes <= 1.5 * (load[0] + 1)
-        for load, shape in zip(loads, long, strict=True)
-    )
-    assert all((load < shape).all() for load, shape in zip(loads, short, strict=True))
 
 
 def test_a_row_hashes_alike_among_full_rows_and_among_empty_ones():

@@ -57,6 +57,7 @@ def test_no_product_or_gradient_holds_edges_by_width(monkeypatch, planned):
         return (products.multiply(replace(links, values=values), states) ** 2).sum()
 
     monkeypatch.setattr(products, "MOST_MESSAGES", 50 * 16)
+    monkeypatch.setattr(products, "CACHED_MESSAGES", 50 * 16)
     traced = jax.jit(jax.grad(loss, (0, 1))).trace(links.values, states)
     # A planned product's jaxpr holds the path of accelerators too.
     assert largest_array(traced.jaxpr) == states.size < len(links.values) * 16 / 3

@@ -11,12 +11,9 @@ from generated import QUICK, as_jraph, assert_same, easy_dataset
 from jax.flatten_util import ravel_pytree
 from scipy import optimize, special
 from scipy.sparse import csr_array
-from ugcl_jax.methods.gradient.losses import distillation_loss
-from ugcl_jax.methods.gradient.step import Step
-from ugcl_jax.methods.gradient.training import with_transforms
+from steps import KEEP, flat
 
 import ugcl_jax as ugcl
-from ugcl_jax.methods.gradient import trained
 from ugcl_jax.methods.gradient.strategies import gem
 from ugcl_jax.models.scaler import scale_items
 
@@ -38,10 +35,6 @@ def learnt(method, tasks, scenario="graphs", **changes):
 
 def network_of(scenario):
     return ugcl.Network(scenario == "graphs", 16, 2, first_residual=scenario != "graphs")
-
-
-def flat(tree):
-    return np.asarray(ravel_pytree(tree)[0])
 
 
 def jacobians(state, items, scenario):
@@ -71,22 +64,10 @@ def assert_close(found, expected):
     np.testing.assert_allclose(found, expected, atol=1e-3 * np.abs(expected).max())
 
 
-def last_rule(monkeypatch, method, tasks, **changes):
-    """The states, and the last task's rule as a function of a gradient and flat parameters."""
-    calls, train = [], trained.train
-    monkeypatch.setattr(trained, "train", lambda *given: calls.append(given) or train(*given))
-    states, _ = learnt(method, tasks, **changes)
-    start, sources, (transform,), _ = calls[-1]
-    sources = with_transforms(sources, [transform])[0]
-    branches, contexts = tuple(s.branch for s in sources), [s.context for s in sources]
-    inputs = [next(source.inputs(4)) for source in sources]
-
-    @jax.jit
-    def rule(gradient, theta):
-        step = Step(theta, jnp.int32(3), branches, contexts, inputs)
-        return transform.rule(gradient, step, transform.held)
-
-    return states, start, rule
+def watched(method, before=KEEP, **changes):
+    """Settings, and the method's strategy as the second of a chain that ends in `KEEP`."""
+    settings = ugcl.Settings(**QUICK | {"epochs": 2, "learning_rate": 0.01} | changes)
+    return settings, ugcl.chain(before, ugcl.make_strategy(method, settings), KEEP)
 
 
 def test_sparse_features_give_the_importances_of_dense_ones():
@@ -116,15 +97,15 @@ def test_the_importance_comes_from_a_bounded_sample():
     assert np.isclose(each, flat(state.extras["importance"]), atol=1e-4).all(axis=1).sum() == 1
 
 
-def test_ewc_pulls_towards_every_old_task_by_that_tasks_importance(monkeypatch):
-    states, start, rule = last_rule(monkeypatch, "ewc", 3)
-    totals = [flat(state.extras["importance"]) for state in states[:2]]
-    optima = [flat(state.model["params"]) for state in states[:2]]
-    theta = start + np.random.default_rng(0).normal(0, 0.01, len(start)).astype("f")
-    expected = 2 * totals[0] * (theta - optima[0]) + 2 * np.diff(totals, axis=0)[0] * (
-        theta - optima[1]
-    )
-    assert_close(rule(np.ones_like(theta), theta)[0] - 1, expected)
+def test_ewc_pulls_towards_every_old_task_by_that_tasks_importance():
+    runs = []
+    ugcl.run_stream(ugcl.trained(*watched("ewc")), stream_of(), callback=runs.append)
+    first, both = (flat(run.state.extras["chain"][1]["importance"]) for run in runs[:2])
+    optima = [flat(run.state.model["params"]) for run in runs[:2]]
+    before, _, after = runs[2].state.extras["chain"]
+    theta = flat(after["params"])
+    expected = 2 * first * (theta - optima[0]) + 2 * (both - first) * (theta - optima[1])
+    assert_close(flat(after["gradient"]) - flat(before["gradient"]), expected)
 
 
 def test_a_huge_penalty_does_not_slow_the_units_that_it_spares():
@@ -174,12 +155,21 @@ def test_twp_adds_the_attentions_sensitivity_to_the_losss():
     assert_close(flat(state.extras["importance"]) / 2 - by_loss, 0.01 * by_topology)
 
 
-def test_twps_sparsity_term_reaches_the_gradient(monkeypatch):
-    states, _, rule = last_rule(monkeypatch, "twp", 1, sparsity=0.5)
-    theta = flat(states[0].model["params"])
-    gradient = np.asarray(rule(np.zeros_like(theta), theta)[0])
+def test_twps_sparsity_term_reaches_the_gradient():
+    settings, strategy = watched("twp", sparsity=0.5)
+    data = ugcl.on_device(stream_of())
+    algo = ugcl.make_algorithm(strategy, data, **settings.model_dump(exclude_unset=True))
+    state, batch = algo.init(jax.random.key(0)), ugcl.take(data, np.flatnonzero(data.train[0])[:8])
+    for _ in range(4):
+        state, _ = algo.step(state, data, batch)
+    before, _, after = algo.step(state, data, batch)[0].hooks
+    gradient = flat(after["gradient"]) - flat(before["gradient"])
+    theta, unravel = ravel_pytree(state.params)
     step = 1e-4 * gradient / np.linalg.norm(gradient)
-    ahead, behind = (rule(0 * theta, theta + sign * step)[1][1] for sign in (1, -1))
+    ahead, behind = (
+        algo.step(state._replace(params=unravel(theta + sign * step)), data, batch)[1]["sparsity"]
+        for sign in (1, -1)
+    )
     assert 0.5 * (ahead - behind) / 2 == pytest.approx(gradient @ step, rel=0.05)
 
 
@@ -211,25 +201,29 @@ def test_gems_margin_applies_only_when_a_constraint_is_violated():
     np.testing.assert_allclose(projected, [0, 2.5, -3], atol=1e-3)
 
 
-def test_gem_has_a_constraint_from_all_that_is_stored_of_each_old_task(monkeypatch):
-    (_, state, last), start, rule = last_rule(monkeypatch, "gem", 3, memory=9, margin=0)
-    params = ravel_pytree(state.model["params"])[1](start)
+def test_gem_has_a_constraint_from_all_that_is_stored_of_each_old_task():
+    (_, state, last), _ = learnt("gem", 3, memory=9, margin=0)
+    params = ugcl.with_classes(state.model["params"], len(last.classes))
     gradients = loss_gradients(ugcl.State(0, 2, last.classes, {"params": params}), state.memory)
     is_first = np.isin(state.memory.labels, stream_of().task_classes[0])
     assert list(np.bincount(state.extras["origins"])) == [is_first.sum(), (~is_first).sum()]
     old = np.stack([gradients[is_first].mean(axis=0), gradients[~is_first].mean(axis=0)])
-    harmful = np.random.default_rng(0).normal(0, 0.01, len(start)) - np.linalg.pinv(old).sum(axis=1)
+    harmful = np.random.default_rng(0).normal(0, 0.01, old.shape[1]) - np.linalg.pinv(old).sum(1)
     expected = harmful + optimize.nnls(old.T, -harmful)[0] @ old
-    projected, (violated,) = rule(harmful, start)
-    assert violated == 1
-    assert_close(projected, expected)
+
+    swap = ugcl.Transform(lambda gradient, step, held: (held, jnp.zeros(0)), harmful.astype("f"))
+    one_step = {"epochs": 1, "batch_size": 64, "memory": 9, "margin": 0}
+    parts = watched("gem", ugcl.Strategy(transform=lambda stage: swap), **one_step)
+    after, info = ugcl.trained(*parts).learn(state, stream_of().task(2))
+    assert info["losses"]["violated"] == [1]
+    assert_close(flat(after.extras["chain"][2]["gradient"]), expected)
 
 
 def test_distillation_is_the_divergence_of_the_softened_old_classes():
     student, teacher = np.random.default_rng(0).normal(0, 3, (2, 5, 4))
     student[4] = np.nan
     old, new = (special.softmax(logits[:4, :3] / 2, axis=1) for logits in (teacher, student))
-    found = distillation_loss(student, teacher, np.arange(4) < 3, np.arange(5) < 4, 2.0)
+    found = ugcl.distillation_loss(student, teacher, np.arange(4) < 3, np.arange(5) < 4, 2.0)
     assert found == pytest.approx(special.rel_entr(old, new).sum(axis=1).mean(), rel=1e-5)
 
 

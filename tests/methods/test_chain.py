@@ -46,8 +46,9 @@ def test_a_chain_of_built_in_strategies_has_all_their_parts():
         "penalty",
     ]
     assert run.log[-1]["losses"]["penalty"][-1] > 0
+    assert sorted(run.state.extras) == ["chain", "hashes", "origins"]
     assert [sorted(own) for own in run.state.extras["chain"]] == [
-        ["hashes", "origins"],
+        [],
         [],
         [],
         ["anchor", "importance"],

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from generated import QUICK, SCENARIOS, as_jraph, edge_dataset, random_graphs
 from own_parts import EdgeSums
-from steps import arguments, gradient_and_terms, second_task
+from steps import assert_fast_equals_plain
 
 import ugcl_jax as ugcl
-from ugcl_jax.graphs.sampling import in_degrees, induced_field, neighbourhoods, receptive_field
+from ugcl_jax.graphs.sampling import neighbourhoods, receptive_field, rings_around
 from ugcl_jax.models.backbones.inference import layer_by_layer
 
 pytestmark = pytest.mark.slow
@@ -26,16 +26,15 @@ def named_edges(count=40):
 
 
 CUTS = {
-    "subgraph": lambda g, seeds, rng: g.subgraph(rng.permutation(40)[:25]),
-    "induced": lambda g, seeds, rng: induced_field(g, seeds, 2).graphs,
-    "sampled": lambda g, seeds, rng: receptive_field(g, seeds, [2, 1], in_degrees(g), rng).graphs,
-    "stored": lambda g, seeds, rng: neighbourhoods(g, seeds, [2, 2], rng).take(np.array([2, 0])),
+    "subgraph": lambda g, at: g.subgraph(np.random.default_rng(0).permutation(40)[:25]),
+    "field": lambda g, at: receptive_field(g, rings_around(g, at, 2)).graphs,
+    "sampled": lambda g, at: neighbourhoods(g, at, [2, 2], at.astype("u4")).take(at[::-2]),
 }
 
 
 @pytest.mark.parametrize("cut", CUTS)
 def test_every_cut_of_a_graph_keeps_each_edges_own_data(cut):
-    graph = ugcl.to_graphs_tuple(CUTS[cut](named_edges(), np.arange(3), np.random.default_rng(0)))
+    graph = ugcl.to_graphs_tuple(CUTS[cut](named_edges(), np.arange(3)))
     is_loop = graph.senders == graph.receivers
     expected = np.c_[graph.nodes[graph.senders], graph.nodes[graph.receivers]]
     assert (~is_loop).sum() > 5
@@ -68,11 +67,7 @@ def test_pruned_layers_read_the_right_edges():
     dataset = ugcl.from_arrays(
         edges, host.features / 100, labels, scenario="nodes", edge_features=marks
     )
-    sources, flat = second_task("nodes", dataset=dataset, backbone="gine")
-    assert next(sources[0].inputs(1)).steps.batch.plan.blocks
-    fast, plain = (gradient_and_terms(*arguments(sources, flat, plain)) for plain in (False, True))
-    np.testing.assert_allclose(fast[1], plain[1], rtol=1e-4)
-    np.testing.assert_allclose(fast[0], plain[0], atol=1e-4)
+    assert assert_fast_equals_plain("nodes", dataset=dataset, backbone="gine").rooms[-1].blocks
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

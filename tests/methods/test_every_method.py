@@ -14,12 +14,12 @@ from generated import CLASSES, QUICK, SCENARIOS, assert_same, easy_dataset
 from released import battery_stream, trace_of
 
 import ugcl_jax as ugcl
-from ugcl_jax.experiments.run.loop import Run, run_tasks
+from ugcl_jax.experiments.run.loop import Entry, Run, in_groups, run_tasks
 from ugcl_jax.methods.builtin import RECIPES
 from ugcl_jax.storage import files as storage
 
 MAY_FORGET = (
-    *("feature-extraction", "majority", "ewc", "mas", "twp", "lwf", "dk"),
+    *("feature-extraction", "majority", "ewc", "mas", "twp", "si", "a-gem", "lwf", "dk"),
     *("gesn-naive", "gesn-lwf", "gesn-ewc"),
 )
 
@@ -47,8 +47,10 @@ def quick_learner(method, scenario, **changes):
 
 @cache
 def unbroken(method, scenario, **edition):
+    """A learner whose `learn` pads as its run did, and so rounds alike; and the run by task."""
     learner = quick_learner(method, scenario, **edition)
-    return learner, list(run_tasks(learner, stream_of(scenario), Run(learner.init(3))))
+    entry = Entry(learner, stream_of(scenario), Run(learner.init(3)))
+    return next(in_groups([entry]))[0].learner, list(run_tasks(*entry))
 
 
 @every_case
@@ -66,13 +68,9 @@ def test_all_learn_an_easy_first_task_and_those_with_a_memory_keep_it(method, sc
         assert run.ap > 85
 
 
-# An old unit's first gradient under lwf is rounding noise, which Adam scales up to a full step. So
-# the release itself gives other losses at a rate that differs by a millionth. `dk` has its loss.
-# The release's `gem` added its margin after solving, which broke the constraints.
-@pytest.mark.parametrize("case", [c for c in RELEASED if not c.startswith(("lwf ", "gem "))])
-def test_released_methods_give_what_they_gave(case):
+@pytest.mark.parametrize("case", RELEASED)
+def test_released_exact_methods_give_what_they_gave(case):
     run = unbroken(*case.split(), **{"edition": 1} if "analytic" in case else {})[1][-1]
-    # The release's own losses differ by up to 1.6% between JAX 0.10 and 0.12.
     assert trace_of(run) == pytest.approx(RELEASED[case], rel=3e-2, abs=1e-4)
 
 

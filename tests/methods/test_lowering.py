@@ -3,12 +3,21 @@
 import inspect
 import sys
 
+import jax
 import pytest
-from generated import easy_dataset, molecule_rows
+from generated import CLASSES, QUICK, SCENARIOS, easy_dataset, molecule_rows, random_graphs
 from timed import relays
 
 import ugcl_jax as ugcl
+from ugcl_jax.graphs.batching import batches
 from ugcl_jax.graphs.compiling import quick_jit
+from ugcl_jax.methods.gradient import jobs
+from ugcl_jax.models.encoders.random_features import (
+    DiffusionFeatures,
+    GraphFeatures,
+    NeighbourFeatures,
+)
+from ugcl_jax.models.encoders.reservoir_encoder import ReservoirEncoder
 
 # On one graph and on links, `analytic` runs on the host alone.
 DATA = {
@@ -17,6 +26,17 @@ DATA = {
     "molecules": lambda: ugcl.from_smiles(*list(zip(*molecule_rows(), strict=True))[:2]),
     "dynamic": lambda: ugcl.load(relays()),
 }
+
+
+def text_for_accelerators(jitted, *arguments):
+    return jitted.trace(*arguments).lower(lowering_platforms=("cuda", "tpu")).as_text()
+
+
+def assert_portable(texts):
+    """`texts` are those of programs, by name."""
+    assert texts
+    kernels = "cpu_csr", "lapack", "cusparse", "bcsr_dot_general"
+    assert not [(name, k) for name, text in texts.items() for k in kernels if k in text]
 
 
 @pytest.fixture
@@ -28,10 +48,10 @@ def lowered(monkeypatch):
         jitted = inspect.getclosurevars(call).nonlocals["compiled"]
 
         def spy(*arguments):
-            name = call.__name__, type(arguments[0])
+            first = arguments[0]
+            name = first.__name__ if inspect.isfunction(first) else (call.__name__, type(first))
             if name not in texts:
-                traced = jitted().trace(*arguments)
-                texts[name] = traced.lower(lowering_platforms=("cuda", "tpu")).as_text()
+                texts[name] = text_for_accelerators(jitted(), *arguments)
             return call(*arguments)
 
         return spy
@@ -40,6 +60,7 @@ def lowered(monkeypatch):
         for name, value in list(vars(module).items()):
             if inspect.isfunction(value) and value.__code__ is jitted_code:
                 monkeypatch.setattr(module, name, spying(value))
+    monkeypatch.setattr(jobs, "_PROGRAMS", {k: spying(own) for k, own in jobs._PROGRAMS.items()})
     return texts
 
 
@@ -53,5 +74,43 @@ def test_the_exact_learners_programs_need_no_cpu_kernel(request, method, data):
     learner = ugcl.make_learner(method, **stream.problem, **small)
     texts = request.getfixturevalue("lowered")  # Only now are all the modules imported.
     ugcl.run_stream(learner, stream)
-    assert texts
-    assert not [name for name, text in texts.items() if "cpu_csr" in text or "lapack" in text]
+    assert_portable(texts)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("scenario", "methods"),
+    [("graphs", ("gem", "twp")), ("nodes", ("ewc",)), ("nodes-in-graphs", ("mas",))],
+)
+def test_the_trained_learners_programs_need_no_cpu_kernel(scenario, methods, lowered):
+    settings = ugcl.Settings(scenario=scenario, **QUICK)
+    strategy = ugcl.chain(*(ugcl.make_strategy(name, settings) for name in ("er-gs-ls", *methods)))
+    stream = ugcl.make_stream(easy_dataset(scenario, CLASSES[:4]))
+    ugcl.run_stream(ugcl.trained(settings, strategy), stream)
+    assert lowered.keys() >= {"teach", "run_steps", "end_hooks", ("_embed", ugcl.Network)}
+    assert_portable(lowered)
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_a_pure_task_needs_no_cpu_kernel(scenario):
+    data = ugcl.on_device(ugcl.make_stream(easy_dataset(scenario, CLASSES[:4])))
+    algo = ugcl.make_algorithm("er-gs-ls", data, **QUICK)
+    state = algo.init(jax.random.key(0))
+    assert_portable({"learn_task": text_for_accelerators(algo.learn_task, state, data, 0)})
+
+
+def test_a_cpu_alone_gets_the_csr_kernel():
+    graphs = random_graphs([5, 6], width=7)
+    ((_, (graph, plan, _)),) = batches(graphs)
+    network, reservoir = ugcl.Network(width=8), ReservoirEncoder(ugcl.Reservoir(8), own_radius=True)
+    params = network.init(jax.random.key(0), 7)
+    programs = {
+        "network": (network.apply, params, graph, None, plan),
+        "radius": (ugcl.spectral_radius, graph, plan),
+    }
+    for encoder in (reservoir, GraphFeatures(8), DiffusionFeatures(8), NeighbourFeatures(8)):
+        programs[encoder] = encoder.apply, encoder.fit(jax.random.key(0), graphs), graph, plan
+    for name, (function, *arguments) in programs.items():
+        traced = jax.jit(function).trace(*arguments)
+        assert "cpu_csr_sparse_dense" in traced.lower(lowering_platforms=("cpu",)).as_text()
+        assert_portable({name: text_for_accelerators(jax.jit(function), *arguments)})

@@ -4,10 +4,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from generated import easy_dataset, graph_of
-from ugcl_jax.methods.memory.buffer import BalancedBuffer, Everything
 
 from ugcl_jax import Items, Settings
 from ugcl_jax.graphs.collection import GraphSet
+from ugcl_jax.methods.gradient.memory import Everything, balanced_buffer
 from ugcl_jax.methods.labelling import PlainLabel
 from ugcl_jax.methods.targets import CLASSES
 
@@ -22,7 +22,7 @@ def points(values, labels):
 def buffer_after(tasks, **settings):
     memory, rng = None, np.random.default_rng(0)
     for task in tasks:
-        memory = BalancedBuffer.of(Settings(scenario=task.scenario, **settings))(memory, task, rng)
+        memory = balanced_buffer(Settings(scenario=task.scenario, **settings))(memory, task, rng)
     return memory
 
 

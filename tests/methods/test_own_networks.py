@@ -19,10 +19,10 @@ from own_parts import (
     no_params,
 )
 from scipy.sparse import csr_array
-from steps import arguments, gradient_and_terms, second_task
+from steps import DRIFT
 
 import ugcl_jax as ugcl
-from ugcl_jax.methods.gradient import training
+from ugcl_jax.methods.gradient import jobs
 from ugcl_jax.methods.gradient.strategies.named import STRATEGIES
 
 pytestmark = pytest.mark.slow
@@ -60,16 +60,11 @@ def test_trained_methods_take_a_flax_module_and_an_optimiser(method, scenario):
 
 
 @pytest.mark.parametrize("method", STRATEGIES)
-def test_a_strategy_by_name_is_that_methods(method, monkeypatch):
-    setups = []
-    monkeypatch.setattr("ugcl_jax.methods.gradient.trained.Setup", lambda *a: setups.append(a))
+def test_a_strategy_by_name_is_that_methods(method):
     settings = ugcl.Settings(scenario="nodes")
-    ugcl.make_learner(method, "nodes")
-    ugcl.trained(settings, ugcl.make_strategy(method, settings))
-    named, composed = setups
-    assert named[1:] == composed[1:]
-    assert (named[0].softmax == "task") == (composed[0].softmax == "task")
-    assert named[0].alpha == composed[0].alpha
+    named = ugcl.make_learner(method, "nodes").method
+    composed = ugcl.trained(settings, ugcl.make_strategy(method, settings)).method
+    assert (named.trainer, named.hyper) == (composed.trainer, composed.hyper)
 
 
 def test_a_module_learns_with_dropout_in_training_only():
@@ -89,9 +84,11 @@ def test_a_field_may_say_whether_it_trains():
 
 
 def test_dropout_reaches_the_steps_and_differs_among_them():
-    sources, flat = second_task("nodes", network=ugcl.from_flax(Linen(0.5), hops=1))
-    *given, number = arguments(sources[:1], flat)
-    assert len({float(gradient_and_terms(*given, number + step)[1][0]) for step in (0, 1)}) == 2
+    task, network = stream_of("nodes").task(0), ugcl.from_flax(Linen(0.5), hops=1)
+    _, state = first_state(task, network=network, optimizer=DRIFT)
+    settings = ugcl.Settings(scenario="nodes", **QUICK | {"epochs": 3})
+    still = ugcl.trained(settings, ugcl.Strategy(), network, optax.set_to_zero())
+    assert len(set(still.learn(state, task)[1]["losses"]["task"])) == 3
 
 
 def test_sparse_features_reach_a_module_as_dense_ones():
@@ -248,12 +245,11 @@ FAULTS = {
 
 @pytest.mark.parametrize("message", FAULTS)
 def test_a_wrong_part_is_named_with_what_was_expected_before_any_step(message, monkeypatch):
-    def traced_only(branches, rules, *arrays):
-        jax.eval_shape(lambda *given: run_steps(branches, rules, *given), *arrays)
+    def traced_only(function, trainer, shapes, is_batched, *arrays):
+        jax.eval_shape(partial(function, trainer, shapes), *arrays)
         pytest.fail("training began")
 
-    run_steps = training.run_steps.__wrapped__
-    monkeypatch.setattr(training, "run_steps", traced_only)
+    monkeypatch.setitem(jobs._PROGRAMS, False, traced_only)
     with pytest.raises(ugcl.InputError, match=message) as error:
         first_state(**FAULTS[message]())
     assert "\n" not in str(error.value)

@@ -10,11 +10,13 @@ import pytest
 from generated import QUICK, SCENARIOS, assert_same, easy_dataset, edge_dataset
 from released import battery_stream
 from scipy import optimize, special, stats
+from steps import logging_hook
 
 import ugcl_jax as ugcl
-from ugcl_jax.methods.gradient import trained
+from ugcl_jax.graphs.padded import node_owners
+from ugcl_jax.graphs.units import UNITS
 from ugcl_jax.methods.gradient.strategies import condensation, influence, later_replay
-from ugcl_jax.models.backbones.inference import infer
+from ugcl_jax.models.scaler import scale_items
 
 
 def learnt(method, scenario="graphs", tasks=3, **changes):
@@ -28,30 +30,40 @@ def learnt(method, scenario="graphs", tasks=3, **changes):
     return states[1:]
 
 
-@pytest.fixture
-def sources(monkeypatch):
-    """Those of each task that is trained."""
-    calls, train = [], trained.train
-    monkeypatch.setattr(trained, "train", lambda *given: calls.append(given[1]) or train(*given))
-    return calls
+def recording(seen):
+    """A term that adds what each step shows it to a list: student, teacher and batch."""
+
+    def loss(student, teacher, batch, key):
+        jax.debug.callback(lambda *own: seen.append(jax.device_get(own)), student, teacher, batch)
+        return 0.0
+
+    return ugcl.Term("recording", loss)
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
-def test_a_stored_item_is_taught_by_the_model_of_its_own_task(scenario, sources):
-    states = learnt("er-gs-ls", scenario, teacher="own-task")
-    memory, origins, taught = states[1].memory, states[1].extras["origins"], sources[2][1].taught
-    first, second = battery_stream(scenario).task_classes[:2]
-    assert set(memory.labels[origins == 0]) - {"other"} == set(first)
-    assert set(memory.labels[origins == 1]) - {"other"} == set(second)
-    network = ugcl.Network(scenario == "graphs", 16, 2, first_residual=scenario != "graphs")
+@pytest.mark.parametrize(
+    ("scenario", "has_table"), [*((scenario, True) for scenario in SCENARIOS), ("graphs", False)]
+)
+def test_a_stored_item_is_taught_by_the_model_of_its_own_task(scenario, has_table):
+    own = {"scenario": scenario, "teacher": "own-task", "epochs": 25 if has_table else 1}
+    settings, stream, seen, runs = ugcl.Settings(**QUICK | own), battery_stream(scenario), [], []
+    learner = ugcl.trained(settings, ugcl.replay_strategy(settings, recording(seen)))
+    ugcl.run_stream(learner, stream, callback=runs.append)
+    states = [run.state for run in runs]
+    assert bool(learner.method.start(states[1], stream.task(2))[0].shapes.table) == has_table
+
+    (_, taught, batch), network = seen[-1], learner.method.trainer.network
+    labels = np.array(states[2].classes)[batch.labels]
     for task in (0, 1):
-        own, mask = infer(network, states[task].model["params"], memory, True), origins == task
-        graphs = memory.owners[mask]
-        nodes = memory.graphs.nodes_of(graphs)
-        for part, rows in (("logits", mask), ("pooled", graphs), ("nodes", nodes)):
-            found, expected = getattr(taught, part)[rows], getattr(own, part)[rows]
-            np.testing.assert_allclose(found, expected, atol=1e-4)
+        stored = states[1].memory.labels[states[1].extras["origins"] == task]
+        assert set(stored) - {"other"} == set(stream.task_classes[task])
+        mask = batch.item_mask & np.isin(labels, stream.task_classes[task])
         assert set(taught.known[mask].sum(axis=1)) == {len(states[task].classes)}
+        own = jax.jit(network.apply)(states[task].model["params"], batch.graph, batch.items)
+        graphs = np.flatnonzero(mask)
+        nodes = np.isin(node_owners(batch.graph), graphs)
+        for part, rows in (("logits", mask), ("pooled", graphs), ("nodes", nodes)):
+            found, expected = getattr(taught, part)[rows], np.asarray(getattr(own, part))[rows]
+            np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 def test_only_the_models_that_still_teach_are_kept():
@@ -89,21 +101,30 @@ def test_der_compares_only_the_logits_that_each_teacher_had():
     assert found == pytest.approx(np.mean((student - teacher)[:2][known[:2]] ** 2), rel=1e-5)
 
 
-def test_er_ace_lets_old_and_new_classes_compete_only_in_replay(sources):
-    states = learnt("er-ace")
-    new, replayed = sources[2]
-    assert list(np.flatnonzero(new.context.known[0])) == [3, 4, 5]
-    assert list(np.flatnonzero(replayed.context.known[0])) == list(range(6))
-    assert set(replayed.feed.load(np.arange(20)).batch.labels.ravel()) == set(range(6))
-    assert list(new.context.factors) == list(replayed.context.factors) == [0.5]
-    assert len(states[-1].memory) == 30
+def test_er_ace_lets_old_and_new_classes_compete_only_in_replay():
+    # New units start at zero and nothing moves, so a softmax over n classes gives log n.
+    settings, seen = ugcl.Settings(**QUICK | {"learning_rate": 1e-12, "alpha": None}), []
+    strategy = ugcl.chain(
+        ugcl.make_strategy("er-ace", settings),
+        ugcl.Strategy((recording(seen),)),
+        logging_hook("total", lambda step: step.loss),
+    )
+    learner = ugcl.trained(settings, strategy)
+    run = ugcl.run_stream(learner, battery_stream("graphs"))
+    found = [run.log[2]["losses"][name][0] for name in ("task", "replay", "total")]
+    np.testing.assert_allclose(found, [np.log(3), np.log(6), np.log(3 * 6) / 2], atol=1e-4)
+    assert {label for *_, batch in seen[-20:] for label in batch.labels} == set(range(6))
+    assert len(run.state.memory) == 30
 
 
-def test_cat_trains_on_a_few_edgeless_nodes_of_each_class(sources):
-    last = learnt("cat", "nodes", memory_per_class=3)[-1]
-    assert set(np.unique(last.memory.labels, return_counts=True)[1]) == {3}
-    assert last.memory.graphs.adjacency.nnz == 0
-    assert sources[2][0].feed.load(np.zeros(1, int)).batch.item_mask.sum() == 18
+def test_cat_trains_on_a_few_edgeless_nodes_of_each_class():
+    settings = ugcl.Settings(scenario="nodes", **QUICK, memory_per_class=3)
+    counting = logging_hook("items", lambda step: step.batch.item_mask.sum())
+    learner = ugcl.trained(settings, ugcl.chain(ugcl.make_strategy("cat", settings), counting))
+    run = ugcl.run_stream(learner, battery_stream("nodes"))
+    assert set(np.unique(run.state.memory.labels, return_counts=True)[1]) == {3}
+    assert run.state.memory.graphs.adjacency.nnz == 0
+    assert set(run.log[2]["losses"]["items"]) == {18}
 
 
 def test_condensing_moves_a_few_rows_to_the_middle_of_many():
@@ -167,8 +188,8 @@ def test_er_gnn_stores_the_most_influential_items_of_each_class(scenario, monkey
     task = battery_stream(scenario).task(0).compact()
     best = stats.rankdata(-np.asarray(scores[0]), "ordinal")
     ranks = [np.sum((task.labels == label) & (best < own)) for label, own in zip(task.labels, best)]  # noqa: B905
-    scaled = trained.scale_items(state.model["scaler"], task.select(np.array(ranks) < 2))
-    stored, expected = (trained.UNITS[i.scenario].mean_features(i) for i in (state.memory, scaled))
+    scaled = scale_items(state.model["scaler"], task.select(np.array(ranks) < 2))
+    stored, expected = (UNITS[i.scenario].mean_features(i) for i in (state.memory, scaled))
     np.testing.assert_allclose(stored, expected, atol=1e-6)
 
 

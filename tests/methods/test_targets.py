@@ -9,7 +9,6 @@ import pytest
 from generated import QUICK, SCENARIOS, assert_same, easy_dataset
 from scipy.special import expit, softmax
 from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_score
-from ugcl_jax.methods.gradient.criteria import masked_binary_cross_entropy
 
 import ugcl_jax as ugcl
 from ugcl_jax import metrics
@@ -21,6 +20,7 @@ from ugcl_jax.methods.labelling import TargetOutputs
 from ugcl_jax.methods.targets import CLASSES
 from ugcl_jax.methods.views import sharing
 from ugcl_jax.models.readouts.leave_one_out import Probes
+from ugcl_jax.training.criteria import masked_binary_cross_entropy
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no effect on")
 RNG = np.random.default_rng(0)

@@ -1,68 +1,58 @@
-from functools import partial
-
 import jax
 import numpy as np
 import pytest
-from generated import QUICK, SCENARIOS, as_jraph, easy_dataset, random_graphs
-from steps import arguments, gradient_and_terms, second_task, step_gradient, transformed
-from ugcl_jax.methods.gradient.optimizers import optimizer_factory
+from generated import QUICK, SCENARIOS, as_jraph, easy_dataset
+from jax.flatten_util import ravel_pytree
+from steps import DRIFT, assert_fast_equals_plain, drifting, flat
 
 import ugcl_jax as ugcl
-from ugcl_jax.graphs.batching import batches
-from ugcl_jax.graphs.spectral import spectral_radius
-from ugcl_jax.methods.gradient import step, training
-from ugcl_jax.methods.gradient.strategies import importance
-from ugcl_jax.models.backbones import inference
-from ugcl_jax.models.encoders.random_features import (
-    DiffusionFeatures,
-    GraphFeatures,
-    NeighbourFeatures,
-)
-from ugcl_jax.models.encoders.reservoir_encoder import ReservoirEncoder
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_the_fast_step_equals_the_plain_one(scenario):
     """Plain: segment sums, every node in every layer, and the teacher run within the step."""
-    sources, flat = second_task(scenario)
-    fast, plain = (gradient_and_terms(*arguments(sources, flat, plain)) for plain in (False, True))
-    assert (fast[1] > 0).all()
-    np.testing.assert_allclose(fast[1], plain[1], rtol=1e-4)
-    np.testing.assert_allclose(fast[0], plain[0], atol=1e-4)
+    shapes = assert_fast_equals_plain(scenario)
+    assert shapes.table
+    assert shapes.rooms[-1].blocks if scenario == "nodes" else shapes.widest
 
 
 @pytest.mark.parametrize("scenario", ["graphs", "nodes"])
-def test_second_derivatives_through_the_csr_kernel_equal_the_plain_ones(scenario):
-    sources, flat, transform = transformed("twp", scenario)
-    transform = transform._replace(held=(*transform.held[:2], np.float32(1)))
-    fast, plain = (
-        gradient_and_terms(*arguments(sources, flat, plain), transform=transform)[0]
-        for plain in (False, True)
-    )
-    np.testing.assert_allclose(fast, plain, atol=1e-4 * np.abs(plain).max())
+def test_second_derivatives_through_the_fast_products_equal_the_plain_ones(scenario):
+    assert_fast_equals_plain(scenario, method="twp", sparsity=1, epochs=2)
 
 
 def test_a_receptive_field_gives_the_loss_of_the_whole_graph():
-    sources, flat = second_task("nodes", class_balance=0)
-    branch, task = sources[0].branch, ugcl.make_stream(easy_dataset("nodes")).task(1)
-    outputs = branch.network.apply(branch.layout.unflatten(flat), as_jraph(task.graphs), task.index)
-    labels = np.searchsorted(sorted(set(easy_dataset("nodes").labels)), task.labels.astype(str))
-    expected = float(ugcl.cross_entropy(outputs.logits, labels, outputs.known))
-    assert gradient_and_terms(*arguments(sources[:1], flat))[1][0] == pytest.approx(
-        expected, rel=1e-5
-    )
+    learner = ugcl.make_learner("finetune", "nodes", **QUICK | {"epochs": 1}, class_balance=0)
+    task = ugcl.make_stream(easy_dataset("nodes")).task(1)
+    task = task.select(np.arange(0, len(task), 4))
+    state, _ = learner.learn(learner.init(0), task)
+    logits = learner.predict(state.model, as_jraph(task.graphs))[task.index, :2]
+    labels = np.array([state.classes.index(label) for label in task.labels])
+    expected = float(ugcl.cross_entropy(logits, labels, np.ones(2, bool)))
+    assert learner.learn(state, task)[1]["losses"]["task"][0] == pytest.approx(expected, abs=3e-6)
 
 
 def test_the_step_gradient_is_that_of_the_published_total_loss():
-    sources, flat = second_task("graphs", alpha=None)
+    settings, strategy = drifting("graphs", alpha=None)
+    data = ugcl.on_device(ugcl.make_stream(easy_dataset("graphs")))
+    given = settings.model_dump(exclude_unset=True)
+    algo = ugcl.make_algorithm(strategy, data, optimizer=DRIFT, **given)
+    state = algo.end_task(algo.init(jax.random.key(0)), data, 0)
+    batch = ugcl.take(data, np.flatnonzero(data.train[1])[:7])
+    for _ in range(20):
+        state, _ = algo.step(state, data, batch)
+    theta, unravel = ravel_pytree(state.params)
     alpha = 30 / (30 + 32)
-    weights = np.array([alpha, *((1 - alpha) * np.array([1, 0.3, 0.7]))])
-    branches, _, *rest, number = arguments(sources, flat)
-    evaluate = jax.jit(lambda flat: step_gradient(step.Step(flat, number, branches, *rest)))
-    gradient = np.asarray(evaluate(flat)[0])
+
+    def total(theta):
+        parts = algo.step(state._replace(params=unravel(theta)), data, batch)[1]
+        stored = parts["replay"] + 0.3 * parts["local"] + 0.7 * parts["global"]
+        return float(alpha * parts["task"] + (1 - alpha) * stored)
+
+    gradient = flat(algo.step(state, data, batch)[0].hooks[0]["gradient"])
     direction = 1e-3 * gradient / np.linalg.norm(gradient)
-    ahead, behind = (weights @ np.asarray(evaluate(flat + sign * direction)[1]) for sign in (1, -1))
-    assert (ahead - behind) / 2 == pytest.approx(gradient @ direction, rel=2e-2)
+    slope = (total(theta + direction) - total(theta - direction)) / 2
+    assert slope == pytest.approx(gradient @ direction, rel=2e-2)
 
 
 def two_tasks(method, scenario, dataset=None, **changes):
@@ -91,29 +81,24 @@ def test_for_nodes_the_pooling_head_stays_as_drawn():
     assert not np.allclose(before["input_kernel"], after["input_kernel"])
 
 
-def test_sampled_batches_learn_in_one_shape(monkeypatch):
-    shapes = traced_shapes(monkeypatch)
-    learner = ugcl.make_learner(
-        "er", "nodes", **QUICK | {"batch_size": 6}, batching="sampled", fanouts=(2,)
-    )
+def test_sampled_batches_learn_in_one_shape():
+    shapes = []
+
+    def counted(student, teacher, batch, key):
+        shapes.append(batch.graph.nodes.shape)
+        return 0.0
+
+    own = {"batch_size": 6, "batching": "sampled", "fanouts": (2,)}
+    settings = ugcl.Settings(scenario="nodes", **QUICK | own)
+    term = ugcl.Term("count", counted, on="current", needs_teacher=False, logits_only=True)
+    learner = ugcl.trained(settings, ugcl.replay_strategy(settings, term))
     run = ugcl.run_stream(learner, ugcl.make_stream(easy_dataset("nodes")))
     assert run.ap > 80
     assert run.log[0]["steps"] == 25 * 4
-    assert len(shapes) == 2
+    assert len(shapes) == 1
 
 
-def traced_shapes(monkeypatch):
-    shapes, run_steps = set(), training.run_steps
-
-    def spy(branches, rule, *rest):
-        shapes.add((branches, str(jax.tree.map(np.shape, rest))))
-        return run_steps(branches, rule, *rest)
-
-    monkeypatch.setattr(training, "run_steps", spy)
-    return shapes
-
-
-def test_a_long_stream_is_traced_a_bounded_number_of_times():
+def test_a_long_stream_is_traced_once():
     traces = []
 
     def counted(student, teacher, batch, key):
@@ -124,8 +109,7 @@ def test_a_long_stream_is_traced_a_bounded_number_of_times():
     learner = ugcl.trained(settings, ugcl.replay_strategy(settings, ugcl.Term("count", counted)))
     dataset = easy_dataset("graphs", classes=tuple(map(str, range(40))), each=5)
     assert len(ugcl.run_stream(learner, ugcl.make_stream(dataset)).matrix) == 20
-    # The first is the check before training, which compiles nothing.
-    assert traces == [(8, 32), (8, 32), (8, 64)]
+    assert traces == [(8, 64)]
 
 
 def test_a_loss_that_turns_non_finite_stops_the_run_and_says_where():
@@ -150,49 +134,3 @@ def test_empty_edgeless_and_one_node_graphs_work(method):
     scores = learner.score(state, dataset.items())
     assert np.isfinite(scores).all()
     assert (np.array(state.classes)[scores.argmax(axis=1)] == labels)[sizes > 0].mean() > 0.8
-
-
-def lowered_programs():
-    plain = [(*second_task(scenario), None) for scenario in SCENARIOS]
-    for sources, flat, transform in (transformed("gem"), transformed("twp"), *plain):
-        branches, flat, contexts, inputs, count = arguments(sources, flat)
-        rules = (step.CompiledRule(transform.rule, transform.names, 1),) if transform else ()
-        names = [t for s in branches if not s.batches for t in s.terms] + [
-            n for r in rules for n in r.names
-        ]
-        optimizer = optimizer_factory(ugcl.Settings())(
-            branches[0].layout, branches[0].layout.unflatten(np.asarray(flat)), 1
-        )
-        update = step.Update(1.0, (transform.held,) if transform else (), optimizer, flat != 0)
-        carry, log = (flat, optimizer().init(flat)), np.zeros((1, len(names)), "f")
-        rest = carry, log, update, contexts, inputs, np.arange(2, dtype="i")
-        yield partial(step.run_steps.__wrapped__, branches, rules), rest
-    graphs = random_graphs([5, 6], width=7)
-    ((_, (graph, plan, _)),) = batches(graphs)
-    network, params = branches[0].network, branches[0].layout.unflatten(flat)
-    yield lambda *rest: inference._apply.__wrapped__(network, *rest), (params, graph, plan)
-    for measure in (importance.fisher, importance.output_sensitivity):
-        add_up = partial(importance._add_up.__wrapped__, measure, network, branches[0].unit)
-        yield add_up, (params, inputs[1]._replace(taught=None), count, params)
-    yield spectral_radius, (graph, plan)
-    reservoir = ReservoirEncoder(ugcl.Reservoir(8), own_radius=True)
-    for encoder in (reservoir, GraphFeatures(8), DiffusionFeatures(8), NeighbourFeatures(8)):
-        yield encoder.apply, (encoder.fit(jax.random.key(0), graphs), graph, plan)
-
-
-def test_every_jitted_program_lowers_for_each_backend_with_its_own_kernel():
-    for function, inputs in lowered_programs():
-        leaves, structure = jax.tree.flatten(inputs)
-
-        @jax.jit
-        def flat(*leaves, function=function, structure=structure):
-            return jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves)))
-
-        for platform in ("cpu", "cuda", "tpu"):
-            allowed = [jax.export.DisabledSafetyCheck.custom_call("cpu_csr_sparse_dense_ffi")]
-            text = jax.export.export(flat, platforms=[platform], disabled_checks=allowed)(
-                *leaves
-            ).mlir_module()
-            assert ("cpu_csr_sparse_dense" in text) == (platform == "cpu")
-            assert "cusparse" not in text
-            assert platform == "cpu" or "bcsr_dot_general" not in text

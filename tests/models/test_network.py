@@ -8,8 +8,8 @@ from scipy import sparse
 
 import ugcl_jax as ugcl
 from ugcl_jax import Items, Network, with_classes
-from ugcl_jax.graphs.sampling import in_degrees, receptive_field
-from ugcl_jax.models.backbones.inference import infer, layer_by_layer
+from ugcl_jax.graphs.sampling import receptive_field, rings_around
+from ugcl_jax.models.backbones.inference import embed, layer_by_layer
 from ugcl_jax.models.scaler import fit_scaler, outlying_share, scale_items
 
 LAYERS = "gcn", "sgc", "sage", "gat", "gin"
@@ -87,8 +87,8 @@ def test_padding_company_node_order_and_sparsity_change_no_output(layer):
     for alone in (last, renumbered(last)[0]):
         np.testing.assert_allclose(apply(as_jraph(alone))[0], together[3], atol=1e-4)
     for features in (graphs.features, sparse.csr_array(graphs.features)):
-        planned = infer(network, params, all_items(replace(graphs, features=features)))
-        np.testing.assert_allclose(planned.logits, together[:4], atol=1e-4)
+        planned = embed(network, params, all_items(replace(graphs, features=features)))
+        np.testing.assert_allclose(dense(params["head"], planned), together[:4], atol=1e-4)
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -104,7 +104,7 @@ def test_inference_in_chunks_is_exact(layer):
 def test_a_receptive_field_gives_its_seeds_their_states_in_the_whole_graph(layer):
     graph, network = random_graphs([150], weighted=True), Network(False, 8, 2, layer)
     params, seeds = random_params(network), np.array([7, 3, 120])
-    field = receptive_field(graph, seeds, [None] * 2, in_degrees(graph), np.random.default_rng(0))
+    field = receptive_field(graph, rings_around(graph, seeds, 2))
     whole, part = (network.apply(params, as_jraph(g)).nodes for g in (graph, field.graphs))
     np.testing.assert_allclose(part[:3], whole[seeds], atol=1e-5)
 
