@@ -23,7 +23,7 @@ TRAINED = (
     "er-gs-ls gesn-naive gesn-replay gesn-lwf gesn-ewc gesn-joint"
 )
 INTERNAL = {"Step.sides", "Step.contexts", "Step.inputs", "Transform.source"}
-"""Pinned, though the release called them internal. No user could build a `Step` without them."""
+"""Pinned, but of types that were never public. Without them, no user could build a `Step`."""
 
 
 def pinned(name):

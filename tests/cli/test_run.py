@@ -99,9 +99,9 @@ def test_ctrl_c_says_how_to_resume_and_a_new_process_ends_with_the_same_result(
     ugcl(*arguments, "--out", "unbroken")
     note = Checkpoints.note
 
-    def interrupted(self, finished, run):
-        note(self, finished, run)
-        if finished and run is not None and len(run.matrix) == 2:
+    def interrupted(self, finished, running):
+        note(self, finished, running)
+        if finished and any(len(run.matrix) == 2 for run in running.values()):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Checkpoints, "note", interrupted)
