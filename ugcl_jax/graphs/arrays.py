@@ -107,7 +107,10 @@ def drawn_below(limits: Any, bits: Any, *numbers: Any) -> Any:
 
 def bits_of(key: jax.Array | int) -> Any:
     """The `bits` of a key, or of a seed: the same as those of `jax.random.key(seed)`."""
-    words = divmod(key % 2**64, 2**32) if isinstance(key, int) else jax.random.key_data(key)
+    if isinstance(key, int | np.integer):
+        return drawn_bits(np.uint32(0), *divmod(int(key) % 2**64, 2**32))
+    is_seed = key.ndim == 0 and jnp.issubdtype(key.dtype, jnp.integer)
+    words = jax.random.key_data(jax.random.key(key) if is_seed else key)
     return drawn_bits(np.uint32(0), *words)
 
 

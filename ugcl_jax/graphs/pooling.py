@@ -10,6 +10,9 @@ from ugcl_jax.graphs.arrays import at
 from ugcl_jax.graphs.padded import GraphsTuple, Plan, node_owners
 from ugcl_jax.graphs.sparse import Ordering, SparseMatrix, multiply
 
+TIED = 1e-5
+"""States within this share of their graph's largest share its gradient."""
+
 
 def sum_pool(graph: GraphsTuple, states: jax.Array, plan: Plan | None = None) -> jax.Array:
     """The sum of each graph's node states."""
@@ -55,10 +58,11 @@ def _segment_max(count: int, states: jax.Array, owners: jax.Array) -> jax.Array:
 
 @_segment_max.defjvp
 def _segment_max_slope(count: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """The same derivative as JAX's, with a third of its passes over the states."""
+    """JAX's own derivative takes more passes over the states, and compares them exactly."""
     states, owners = primals
     largest = _segment_max(count, states, owners)
-    is_largest = states == at(largest, owners)
+    # XLA may compute the states again for this comparison, and round them otherwise.
+    is_largest = states >= at(largest - TIED * jnp.abs(largest), owners)
     sums = partial(
         jax.ops.segment_sum, segment_ids=owners, num_segments=count, indices_are_sorted=True
     )

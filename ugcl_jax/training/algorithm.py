@@ -40,7 +40,7 @@ from ugcl_jax.training.data import Data, no_label
 from ugcl_jax.training.feeds import Feed, feed_of, graphs_with, need_of, replay_of, units_drawn
 from ugcl_jax.training.schedule import Use
 from ugcl_jax.training.scoring import goals_after, read_outputs, stage_scores
-from ugcl_jax.training.shapes import Need, shapes_for, step_sizes
+from ugcl_jax.training.shapes import NEW, REPLAYED, Need, shapes_for, step_sizes
 from ugcl_jax.training.step import Carry, Task, layout_of, take_step
 from ugcl_jax.training.teacher import Teachers
 from ugcl_jax.training.trainer import Hyper, Trainer, TrainState
@@ -72,7 +72,8 @@ class Algorithm(NamedTuple):
         init: `init(key)` gives a `TrainState` that knows nothing.
         step: `step(state, data, batch, hyper)` trains on a batch from `take`, and on one that it
             draws from the buffer. It gives the state, and a dict of the losses. The optimiser
-            keeps its state, and the learning rate is as given. The batch's classes become known.
+            keeps its state, and the learning rate is as given. The batch's classes become known,
+            and those of `task=`, by default the next one; of named targets, only that task's train.
         end_task: `end_task(state, data, task)` gives the state with that task's teacher, buffer
             and importances, and a fresh optimiser. It takes a `hyper` too.
         learn_task: `learn_task(state, data, task, hyper)` takes all the task's steps, while the
@@ -184,9 +185,15 @@ class _Core:
         return jax.tree.map(jnp.asarray, state)
 
     def step(
-        self, state: TrainState, data: Data, batch: Batch, hyper: Hyper | None = None
+        self,
+        state: TrainState,
+        data: Data,
+        batch: Batch,
+        hyper: Hyper | None = None,
+        task: Any = None,
     ) -> tuple[TrainState, dict[str, jax.Array]]:
-        hyper, stage = self._hyper(hyper), jnp.minimum(state.tasks, self.tasks - 1)
+        hyper = self._hyper(hyper)
+        stage = jnp.minimum(state.tasks, self.tasks - 1) if task is None else task
         members, _, classes = self._taught(data, stage)
         if batch.has_goals:
             batch = batch._replace(labels=jnp.where(classes, batch.labels, jnp.nan))
@@ -195,10 +202,10 @@ class _Core:
         state = self._begun(state, data, stage, classes, hyper)
         fixed = as_shards(scaled(state.scaler, batch))
         feed = Feed(members.sum(dtype=np.int32), np.int32(1), fixed)
-        task = self._task(state, data, stage, feed, classes)._replace(steps=np.int32(0))
-        layout = layout_of(self.trainer, state.params, task)
+        now = self._task(state, data, stage, feed, classes)._replace(steps=np.int32(0))
+        layout = layout_of(self.trainer, state.params, now)
         shapes = self.shapes._replace(rooms=self.shapes.rooms[-1:])
-        carry, values = take_step(self.trainer, shapes, layout, task, hyper, None, _carry(state))
+        carry, values = take_step(self.trainer, shapes, layout, now, hyper, None, _carry(state))
         return _after(state, carry), dict(zip(self.trainer.logs, values, strict=True))
 
     def end_task(
@@ -309,8 +316,7 @@ class _Core:
         return members, labels.astype(data.labels.dtype), classes
 
     def _check(self, data: Data) -> None:
-        if data.train.ndim != 2:
-            raise InputError("this data is a stack of several; vmap over it, with in_axes 0")
+        data.refuse_stack()
         if (data.largest, data.classes.shape) != (self.largest, (self.tasks, self.classes)):
             raise InputError(
                 "the algorithm was made for other graphs or tasks; make one for this data"
@@ -410,12 +416,12 @@ class _Core:
         """Another key stores other items. If even this room is too small, a step draws fewer."""
         trainer, bound = self.trainer, need.bound.copy()
         if not trainer.unit.is_one_graph:
-            bound[:3] = np.maximum(bound[:3], whole_room(largest))
+            bound[NEW] = np.maximum(bound[NEW], whole_room(largest))
         if self.buffer is None:
             return need._replace(bound=bound)
         count, stored = len(self.buffer.items), need.stored * 11 // 10 + largest
         if trainer.terms_on("stored"):
-            bound[3:6] = step_sizes(stored, stored)[3:]
+            bound[REPLAYED] = step_sizes(stored, stored)[REPLAYED]
         sizes = np.minimum(data.loads_of(np.arange(len(data.owners)))[:, 0], largest[0])
         sizes = np.sort(np.tile(sizes, self.tasks if data.labels.ndim > 1 else 1))[-count:]
         nodes = int(sizes.sum()) * trainer.needs_teacher("stored")

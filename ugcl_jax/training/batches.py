@@ -84,6 +84,7 @@ def take(
         task: whose stage of a growing graph to take; by default the first that has all the items.
         fanouts: static. Sample so many neighbours at each hop, however small the graph is.
     """
+    data.refuse_stack()
     indices, count = jnp.asarray(indices), len(data.owners)
     if indices.ndim != 1 or not jnp.issubdtype(indices.dtype, jnp.integer):
         raise InputError(f"indices should be a vector of item numbers, but has {indices.aval}")
@@ -123,7 +124,10 @@ def sampled_bound(
     """The (3,) most load and the (hops, 2) most reach of a sample from a graph's `whole` load."""
     sizes, features = np.array(ring_sizes(seeds, fanouts, whole[0])), data.graphs.features
     reach = np.minimum(np.c_[sizes.cumsum(), (sizes * [*fanouts, 0]).cumsum()], whole[:2])
-    entries = reach[-1, 0] * features.width if isinstance(features, SparseRows) else 0
+    entries = 0
+    if isinstance(features, SparseRows):
+        is_on_host = array_module(features) is np
+        entries = reach[-1, 0] * (np.diff(features.starts).max() if is_on_host else features.width)
     return np.array([reach[-1, 0], reach[-1, 1] + sizes[-1], min(entries, whole[2])]), reach[:-1]
 
 

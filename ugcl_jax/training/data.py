@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.arrays import array_module, at, padded_to
 from ugcl_jax.graphs.batching import Shape, graph_loads
 from ugcl_jax.graphs.collection import GraphSet, Items
@@ -53,6 +54,11 @@ class Data:
     tests: Any = None
     largest: Shape | None = field(default=None, metadata={"static": True})
     problem: tuple[tuple[str, Any], ...] = field(default=(), metadata={"static": True})
+
+    def refuse_stack(self) -> None:
+        """Internal: for functions of one stream's data."""
+        if self.train.ndim != 2:
+            raise InputError("this data is a stack of several; vmap over it, with in_axes 0")
 
     def labels_of(self, outputs: Any) -> Any:
         """Internal: `labels`, without the goals of any but (C,) `outputs`."""

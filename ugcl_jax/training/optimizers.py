@@ -87,14 +87,16 @@ class OwnOptimizer:
         def tree(flat: jax.Array) -> Params:
             return _without_mask(now.unravel(flat))
 
+        def value_and_gradient(params: Params) -> tuple[jax.Array, jax.Array]:
+            known = now.unravel(now.flat)["head"]["known"]
+            return now.value_and_gradient(_flat(params, known))
+
         extras = {
             "value": now.value,
             "grad": tree(gradient),
-            "value_fn": lambda params: now.value_and_gradient(_flat(params))[0],
+            "value_fn": lambda params: value_and_gradient(params)[0],
         }
-        named = extras | {
-            "grad_fn": lambda params, _: tree(now.value_and_gradient(_flat(params))[1])
-        }
+        named = extras | {"grad_fn": lambda params, _: tree(value_and_gradient(params)[1])}
 
         def updated(optimizer: Any) -> tuple[jax.Array, Any]:
             expected = "take gradients, its state and parameters, and give updates like them"
@@ -148,8 +150,8 @@ def _without_mask(params: Params) -> Params:
     return params | {"head": {key: params["head"][key] for key in ("kernel", "bias")}}
 
 
-def _flat(tree: Params) -> jax.Array:
-    head = tree["head"] | {"known": jnp.zeros_like(tree["head"]["bias"])}
+def _flat(tree: Params, known: Any = 0) -> jax.Array:
+    head = tree["head"] | {"known": jnp.zeros_like(tree["head"]["bias"]) + known}
     return flatten_params(tree | {"head": head})
 
 

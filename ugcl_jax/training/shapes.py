@@ -34,6 +34,10 @@ SPREAD = 0.03
 TABLE_CELLS = 2**27
 """The teacher's outputs on the stored items are kept for a whole task, up to this size."""
 
+NEW, REPLAYED, BLOCKS = slice(0, 3), slice(3, 6), slice(6, None)
+EDGES, ENTRIES = [1, 4], [2, 5]
+"""Places among the D sizes of a step: each batch's nodes, edges and entries, and then the blocks."""
+
 
 class Room(NamedTuple):
     """The shapes of one step. Where `replayed` has no node, the step has no such batch."""
@@ -181,7 +185,11 @@ def _lower_rooms(
     rooms, costs = list[np.ndarray](), offers @ prices
     paid = np.full(len(trials), np.max([n.bound for n in needs], axis=0) @ prices)
     while True:
-        savings = (np.maximum(paid - costs[:, None], 0) * fits) @ uses - 1 - (offers[:, 3] > 0)
+        savings = (
+            (np.maximum(paid - costs[:, None], 0) * fits) @ uses
+            - 1
+            - offers[:, REPLAYED].any(axis=1)
+        )
         if savings[best := savings.argmax()] <= 0:
             return sorted(rooms, key=lambda room: room @ prices)
         rooms.append(offers[best])
@@ -195,14 +203,14 @@ def _coarse(sizes: np.ndarray, prices: np.ndarray) -> Room:
     the chance of compiling again.
     """
     floors = np.maximum(sizes, 128)
-    floors[[1, 4]] = np.maximum(floors[[1, 4]], 512)
+    floors[EDGES] = np.maximum(floors[EDGES], 512)
     grids = 1 << np.log2(np.clip(np.sqrt(SPREAD * floors / prices), 8, floors)).astype(int)
     room = np.maximum(-(-sizes // grids), 1) * grids
-    room[[2, 5]] = np.where(sizes[[2, 5]] > 0, room[[2, 5]], 1)
+    room[ENTRIES] = np.where(sizes[ENTRIES] > 0, room[ENTRIES], 1)
     # A block is cut from the batch.
-    blocks = np.minimum(room[6:].reshape(-1, 2), room[:2]).tolist()
-    replayed = room[3:6] * (sizes[3] > 0)
-    return Room(Shape(*room[:3].tolist()), Shape(*replayed.tolist()), tuple(map(tuple, blocks)))
+    blocks = np.minimum(room[BLOCKS].reshape(-1, 2), room[:2]).tolist()
+    replayed = room[REPLAYED] * sizes[REPLAYED].any()
+    return Room(Shape(*room[NEW].tolist()), Shape(*replayed.tolist()), tuple(map(tuple, blocks)))
 
 
 def _shape(load: np.ndarray) -> Shape:

@@ -297,6 +297,9 @@ def like_state(part: str, new: Any, old: Any) -> Any:
     """`new`, a hook's next state, in the types of the `old` one, whose shapes it must have."""
     if jax.tree.map(jnp.shape, new) != jax.tree.map(jnp.shape, old):
         raise InputError(f"{part} should give a state with the keys and shapes of its init's")
+    for value, like in zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True):
+        if jnp.result_type(value).kind == "f" and jnp.result_type(like).kind in "biu":
+            raise InputError(f"{part} gives floats where its init has integers; start from 0.0")
     return jax.tree.map(lambda value, like: jnp.asarray(value, jnp.result_type(like)), new, old)
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from ugcl_jax.errors import InputError, TrainingError
+from ugcl_jax.errors import TrainingError
 from ugcl_jax.graphs.compiling import quick_jit
 from ugcl_jax.graphs.devices import place, whole
 from ugcl_jax.methods.contract import Info
@@ -46,6 +47,14 @@ class Job(NamedTuple):
     hyper: Hyper
     sample: Pool | None
 
+    @property
+    def program(self) -> Hashable:
+        """Equal for jobs that can be stacked."""
+        leaves, form = jax.tree.flatten(
+            (self.params, self.hooks, self.task, self.hyper, self.sample)
+        )
+        return self.trainer, self.shapes, self.lanes, self.is_resident, form, *map(np.shape, leaves)
+
 
 class Outcome(NamedTuple):
     """The parameters and the hooks' states after a task, and each loss by epoch."""
@@ -59,68 +68,69 @@ def run_jobs(jobs: Sequence[Job]) -> list[Outcome | Exception]:
     """Those that share their programs run at once. One that diverges leaves the others alone."""
     groups: dict[Hashable, list[int]] = {}
     for number, job in enumerate(jobs):
-        leaves, structure = jax.tree.flatten(job[4:])
-        groups.setdefault((*job[:4], structure, *map(np.shape, leaves)), []).append(number)
+        groups.setdefault(job.program, []).append(number)
     outcomes: dict[int, Outcome | Exception] = {}
     for numbers in groups.values():
         lanes = jobs[numbers[0]].lanes
         for own in (numbers[at : at + lanes] for at in range(0, len(numbers), lanes)):
             try:
                 outcomes.update(zip(own, _run_together([jobs[n] for n in own]), strict=True))
-            except InputError as error:  # A user's part is met only when it is traced.
+            except Exception as error:  # Such as a user's part, or too little memory.
                 outcomes.update(dict.fromkeys(own, error))
     return [outcomes[number] for number in range(len(jobs))]
 
 
 def _run_together(jobs: list[Job]) -> list[Outcome | TrainingError]:
-    trainer, shapes, lanes, is_resident = jobs[0][:4]
+    first = jobs[0]
+    trainer, shapes, lanes = first.trainer, first.shapes, first.lanes
 
-    def placed(part: Callable[[Job], Any]) -> Any:
+    def placed(each: list[Any]) -> Any:
         # Spare lanes repeat a run, so that no other program is compiled for fewer.
-        parts = [part(job) for job in jobs]
-        parts += parts[-1:] * (lanes - len(jobs))
+        each = each + each[-1:] * (lanes - len(each))
         return place(
-            parts[0] if lanes == 1 else jax.tree.map(lambda *x: np.stack(x), *parts), trainer.mesh
+            each[0] if lanes == 1 else jax.tree.map(lambda *x: np.stack(x), *each), trainer.mesh
         )
 
-    def call(function: Callable[..., Any], shapes: Shapes, *arguments: Any) -> Any:
-        return _PROGRAMS[shapes.is_long](function, trainer, shapes, lanes > 1, *arguments)
-
-    def each(tree: Any) -> list[Any]:
+    def fetched(tree: Any) -> list[Any]:
         tree = jax.device_get(tree)
-        return [
-            tree if lanes == 1 else jax.tree.map(lambda x, n=n: x[n], tree)
-            for n in range(len(jobs))
-        ]
+        return (
+            [tree] if lanes == 1 else [jax.tree.map(itemgetter(n), tree) for n in range(len(jobs))]
+        )
 
-    params, hyper = placed(lambda job: (job.params, job.hyper))
-    task = placed(lambda job: job.task if is_resident else _without_feed(job.task))
-    roomless = shapes._replace(rooms=(), lengths=(), is_long=False)
+    def call(function: Callable[..., Any], reads: list[str], *arguments: Any) -> Any:
+        """Of the shapes, only those that a program `reads` may make it compile again."""
+        own = Shapes._make(
+            value if key in reads else None for key, value in shapes._asdict().items()
+        )
+        # Tuning takes an accelerator longer than it ever spares.
+        program = _PROGRAMS[bool(own.is_long) and jax.default_backend() == "cpu"]
+        return program(function, trainer, own, lanes > 1, *arguments)
+
+    params, hyper = placed([(job.params, job.hyper) for job in jobs])
+    task = placed([job.task if job.is_resident else _without_feed(job.task) for job in jobs])
     if shapes.table and task.replay is not None:
-        task = task._replace(teachers=call(loop.teach, roomless, _without_feed(task)))
+        teachers = call(loop.teach, ["stored", "widest", "table"], _without_feed(task))
+        task = task._replace(teachers=teachers)
 
-    progress, steps = placed(_at_start), max(int(job.task.steps) for job in jobs)
-    stride, feeds = _stride(jobs[0]), _host_feeds(jobs[0])
-    for number in range(stride, steps + stride, stride):
-        if not is_resident:
-            task = task._replace(feed=place(next(feeds), trainer.mesh))
-        stop = place(np.full((lanes,) * (lanes > 1), number, np.int32), trainer.mesh)
-        given = jax.block_until_ready(progress), params, task, hyper, stop
-        progress = call(loop.run_steps, shapes._replace(lengths=()), *given)
+    reads = ["rooms", "widest", "is_long"] + ["stored", "stored_tasks"] * bool(trainer.hooks)
+    progress, steps = placed(list(map(_at_start, jobs))), max(int(job.task.steps) for job in jobs)
+    stride, feeds = _stride(first), _host_feeds(first)
+    for stop in range(stride, steps + stride, stride):
+        if not first.is_resident:
+            task = task._replace(feed=placed([next(feeds)]))
+        given = jax.block_until_ready(progress), params, task, hyper, placed([np.int32(stop)])
+        progress = call(loop.run_steps, reads, *given)
 
-    ends = each(progress)
-    trained = {
-        id(job): unflatten_params(job.params, np.array(end.carry.flat))
-        for job, end in zip(jobs, ends, strict=True)
-    }
+    ends = fetched(progress)
+    trained = [unflatten_params(first.params, np.array(end.carry.flat)) for end in ends]
     hooks = [end.carry.hooks for end in ends]
     if any(hook.part.end_task for hook in trainer.hooks):
-        params, sample = placed(lambda job: (trained[id(job)], job.sample))
+        params, sample = placed(trained), placed([job.sample for job in jobs])
         at_end = params, progress.carry.hooks, sample, hyper, task.number, task.bits
-        hooks = each(call(loop.end_hooks, roomless, *at_end))
+        hooks = fetched(call(loop.end_hooks, ["single", "widest"], *at_end))
     return [
-        _fault(job, end) or Outcome(trained[id(job)], own, _info(job, end))
-        for job, end, own in zip(jobs, ends, hooks, strict=True)
+        _fault(job, end) or Outcome(own, states, _info(job, end))
+        for job, end, own, states in zip(jobs, ends, trained, hooks, strict=True)
     ]
 
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ugcl_jax.graphs.arrays import drawn_bits, padded_to
-from ugcl_jax.graphs.batching import Shape
+from ugcl_jax.graphs.batching import Shape, graph_loads
 from ugcl_jax.graphs.collection import Items
 from ugcl_jax.graphs.devices import device_memory
 from ugcl_jax.graphs.sampling import as_one_graph, receptive_field, rings_around
@@ -18,10 +18,10 @@ from ugcl_jax.training.buffer import Pool, sampled_items
 from ugcl_jax.training.data import Capacity, Data, data_of
 from ugcl_jax.training.feeds import Feed, Replay, feed_of, need_of, replay_of
 from ugcl_jax.training.schedule import Use
-from ugcl_jax.training.shapes import Need, Shapes, rounded, shapes_for
+from ugcl_jax.training.shapes import REPLAYED, Need, Shapes, rounded, shapes_for
 from ugcl_jax.training.trainer import Trainer
 
-LEAST_CAPACITY = Capacity(graphs=256, nodes=2048, edges=8192, entries=8192, items=256)
+LEAST_CAPACITY = Capacity(graphs=256, nodes=2048, edges=8192, entries=65536, items=256)
 LARGE_CAPACITY = Capacity(graphs=2**18, nodes=2**18, edges=2**22, entries=2**22, items=2**18)
 """Capacities are powers of two up to these, and have little to spare beyond."""
 
@@ -171,7 +171,14 @@ def demand_of(trainer: Trainer, outline: Outline, epochs: int, rehearses: bool) 
     replay = _replay(trainer, outline, blank, Capacity(), tasks, gathered=False)
     whole = (data.graphs.loads[0], outline.reach) if outline.is_whole else None
     need = need_of(trainer, feed, replay, epochs, whole)
-    need.bound[3] = max(need.bound[3], rehearses)
+    need.bound[REPLAYED] = np.maximum(need.bound[REPLAYED], [rehearses, 0, 0])
+    # The sample is at hand here, so its own size can take the place of a bound.
+    single = (
+        np.zeros(3, int)
+        if outline.sample is None
+        else graph_loads(outline.sample.graphs).max(axis=0)
+    )
+    need = need._replace(single=np.minimum(need.single, single))
     stored, sampled = (
         Capacity() if items is None else Capacity.of(items, items.scenario)
         for items in (outline.stored, outline.sample)
