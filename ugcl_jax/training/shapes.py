@@ -36,7 +36,7 @@ TABLE_CELLS = 2**27
 
 NEW, REPLAYED, BLOCKS = slice(0, 3), slice(3, 6), slice(6, None)
 EDGES, ENTRIES = [1, 4], [2, 5]
-"""Places among the D sizes of a step: each batch's nodes, edges and entries, and then the blocks."""
+"""Places among the D sizes of a step: each batch's nodes, edges and entries, then the blocks."""
 
 
 class Room(NamedTuple):
