@@ -130,8 +130,13 @@ def step_sizes(new: Any, replayed: Any, reach: Any = None) -> Any:
     return array_module(parts).concatenate(parts, axis=-1)
 
 
-def shapes_for(needs: Sequence[Need], width: int, is_one: bool) -> Shapes:
-    """For tasks that share programs, and a network of this `width`; if `is_one`, with one room."""
+def shapes_for(
+    needs: Sequence[Need], width: int, is_one: bool, compiled: Sequence[Room] = ()
+) -> Shapes:
+    """For tasks that share programs, and a network of this `width`; if `is_one`, with one room.
+
+    Rooms that are likely to be `compiled` already are taken, unless new ones repay their cost.
+    """
     trials = np.concatenate([need.trials for need in needs])
     uses = np.concatenate([np.full(len(n.trials), n.steps / len(n.trials)) for n in needs])
     prices = width * np.array([*BATCH_COSTS * 2, *BLOCK_COSTS * (trials.shape[1] // 2 - 3)])
@@ -140,10 +145,23 @@ def shapes_for(needs: Sequence[Need], width: int, is_one: bool) -> Shapes:
     prices = prices / (COMPILING * (1 + is_long))
 
     rooms = [] if is_one else _lower_rooms(needs, trials, uses, prices)
-    rooms.append(np.max([need.bound for need in needs], axis=0))
-    taken = (trials[:, None] <= np.array(rooms)).all(axis=2).argmax(axis=1)
-    steps = np.maximum(np.bincount(taken, uses, len(rooms)), 1)
+    bound = np.max([need.bound for need in needs], axis=0)
+    # Another seed's bound is a little different, and should fit too.
+    rooms.append(bound if needs[0].is_whole or is_one else (bound * (1 + 2 * SPREAD)).astype(int))
+
+    def steps_in(sizes: list[np.ndarray]) -> np.ndarray:
+        taken = (trials[:, None] <= np.array(sizes)).all(axis=2).argmax(axis=1)
+        return np.bincount(taken, uses, len(sizes))
+
+    def cost(ladder: Sequence[Room]) -> float:
+        sizes = [room.sizes for room in ladder]
+        return float(steps_in(sizes) @ sizes @ prices)
+
+    steps = np.maximum(steps_in(rooms), 1)
     ladder = [_coarse(room, own * prices) for room, own in zip(rooms, steps, strict=True)]
+    holds = bool(compiled) and (bound <= compiled[-1].sizes).all()
+    if holds and cost(compiled) <= cost(ladder) + len(ladder):
+        ladder = list(compiled)
 
     stored = np.max([need.stored for need in needs], axis=0)
     single = np.max([need.single for need in needs], axis=0)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ugcl_jax import metrics
+from ugcl_jax.data.streams.making import make_stream
 from ugcl_jax.data.streams.stream import Stream
 from ugcl_jax.errors import InputError, TrainingError
 from ugcl_jax.experiments.run.scoring import score_stage
@@ -136,14 +137,27 @@ def run_group(group: dict[int, Entry]) -> Iterator[dict[int, Run | Exception]]:
 
 
 def _plan(entries: list[Entry]) -> Plan:
-    def course(stream: Stream, run: Run) -> Course:
-        tasks = map(stream.task, range(len(stream)))
-        return Course(run.state.seed, tasks, stream.scored(len(stream) - 1)[0])
+    """A run that plans alone tries the rooms of seed 0 first.
 
-    if (method := method_of(entries[0].learner)) is not None:
-        # A task that does not suit the learner is refused when its turn comes.
-        with suppress(InputError):
-            return method.plan_for([(e.learner.method, course(e.stream, e.run)) for e in entries])
+    So seeds share their programs, and yet none depends on which others are run.
+    """
+
+    def course(stream: Stream, seed: int) -> Course:
+        tasks = map(stream.task, range(len(stream)))
+        return Course(seed, tasks, stream.scored(len(stream) - 1)[0])
+
+    learner, stream, run = entries[0]
+    if (method := method_of(learner)) is None:
+        return Plan()
+    # A task that does not suit the learner is refused when its turn comes.
+    with suppress(InputError):
+        # In one large graph, planning takes about as long as compiling.
+        if run.state.seed and not method.shares_plans and stream.dataset.scenario != "nodes":
+            pilot = course(make_stream(stream.dataset, stream.options), 0)
+            method = method.with_plan(method.plan_for([(method, pilot)]))
+    with suppress(InputError):
+        runs = [(e.learner.method, course(e.stream, e.run.state.seed)) for e in entries]
+        return method.plan_for(runs)
     return Plan()
 
 

@@ -61,7 +61,7 @@ class GradientMethod(ABC):
 
     @abstractmethod
     def plan_for(self, runs: Sequence[tuple[Self, Course]]) -> Plan:
-        """Sizes for the `runs` of methods with this one's `program`."""
+        """Sizes for the `runs` of methods with its `program`, in its plan's rooms if those do."""
 
     @abstractmethod
     def with_plan(self, plan: Plan) -> Self:

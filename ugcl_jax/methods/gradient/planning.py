@@ -91,9 +91,14 @@ class Plan(NamedTuple):
         )
 
     def for_demands(self, demands: Sequence[Demand], width: int, is_one: bool) -> "Plan":
-        """With shapes for these alone, and with capacities that hold them too."""
+        """With shapes for these alone, in its rooms if they do, and capacities for these too."""
         needs = {key: [d.need for d in demands if d.need.is_whole == key] for key in (False, True)}
-        shapes = {key: shapes_for(own, width, is_one) for key, own in needs.items() if own}
+        rooms = {key: () if key else own.rooms for key, own in self.shapes.items()}
+        shapes = {
+            key: shapes_for(own, width, is_one, rooms.get(key, ()))
+            for key, own in needs.items()
+            if own
+        }
         sizes = np.max([self.capacities, *(demand.capacities for demand in demands)], axis=0)
         capacities = (
             Capacity._make(

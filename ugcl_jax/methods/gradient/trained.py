@@ -150,7 +150,7 @@ class NetworkTraining(GradientMethod):
                 demands += [] if demand is None else [demand]
                 classes, tasks = max(classes, outputs), max(tasks, number + 1)
         scoring = np.max([scoring_shape(course.scored) for _, course in runs], axis=0).tolist()
-        plan = Plan(classes=classes, teachers=tasks, scoring=Shape(*scoring))
+        plan = Plan(self.plan.shapes, classes=classes, teachers=tasks, scoring=Shape(*scoring))
         width = getattr(self.trainer.network, "width", self.settings.width)
         if demands:
             plan = plan.for_demands(demands, width, planning.takes_one_shape(self.settings))
