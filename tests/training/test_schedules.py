@@ -165,3 +165,20 @@ def test_an_algorithm_leaves_out_no_item_of_a_split_that_it_was_not_made_for():
         state = algo.learn_task(algo.init(KEY), data, jnp.int32(0))[0]
         sizes = np.diff(dataset.graphs.offsets)[jax.device_get(data.train[0])]
         assert state.hooks[0]["nodes"] == TINY["epochs"] * sizes.sum()
+
+
+def test_seeds_that_run_alone_take_the_rooms_of_the_first(monkeypatch):
+    monkeypatch.setattr(shapes, "COMPILING", 8e5)
+    dataset = noisy("graphs", 400, sizes=np.random.default_rng(0).integers(5, 120, 400))
+    streams = [ugcl.make_stream(dataset, seed=seed) for seed in range(6)]
+    learner = learner_for("er", streams[0], epochs=30, memory=100, shapes="buckets")
+
+    def distinct_ladders():
+        entries = [Entry(learner, own, ugcl.Run(learner.init(n))) for n, own in enumerate(streams)]
+        planned = (entry for group in in_groups(entries) for entry in group.values())
+        return len({entry.learner.method.plan.shapes[False].rooms for entry in planned})
+
+    assert distinct_ladders() == 1
+    shapes_for = planning.shapes_for
+    monkeypatch.setattr(planning, "shapes_for", lambda *given: shapes_for(*given[:3]))
+    assert distinct_ladders() > 1
