@@ -45,7 +45,7 @@ def ugcl(monkeypatch, capsys):
 
     # These would change the process for every later test.
     monkeypatch.setattr(backend, "cache_compilations", lambda: None)
-    monkeypatch.setattr(backend, "_keep_freed_memory", lambda: None)
+    monkeypatch.setattr(backend, "_keep_freed_memory", lambda in_each_thread: None)
 
     def run(*arguments):
         monkeypatch.setattr("sys.argv", ["ugcl", *map(str, arguments)])

@@ -26,13 +26,13 @@ def make_deterministic() -> None:
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {DETERMINISTIC}".strip()
 
 
-def start(device: str | None = None, distributed: bool = False) -> None:
-    """Set JAX up before its first use.
+def start(device: str | None = None, distributed: bool = False, trains: bool = False) -> None:
+    """Set JAX up before its first use, for a command that mostly `trains`, or else reads files.
 
     Raises:
         InputError: there is no such `device`, or the cluster cannot be joined.
     """
-    _keep_freed_memory()
+    _keep_freed_memory(in_each_thread=trains)
     cache_compilations()
     if device == "cpu":
         jax.config.update("jax_platforms", "cpu")
@@ -88,11 +88,13 @@ def _join_cluster() -> None:
         ) from None
 
 
-def _keep_freed_memory() -> None:
+def _keep_freed_memory(in_each_thread: bool) -> None:
     """glibc hands large blocks back to the system, which must clear them again for every batch."""
     if sys.platform == "linux":
         with contextlib.suppress(AttributeError, OSError):
             tune = ctypes.CDLL(None).mallopt
             tune(_M_MMAP_THRESHOLD, 32 * 2**20)
             tune(_M_TRIM_THRESHOLD, 256 * 2**20)
-            tune(_M_ARENA_MAX, 2)  # Or each thread would keep that much.
+            # Threads that share an arena keep less, but wait for each other in small steps.
+            if not in_each_thread:
+                tune(_M_ARENA_MAX, 2)

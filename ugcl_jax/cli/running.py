@@ -39,7 +39,7 @@ def run(
     distributed: bool,
 ) -> None:
     # A user's method file may use JAX as soon as the config loads it.
-    backend.start(device, distributed)
+    backend.start(device, distributed, trains=True)
     config = read_config(target, changes, methods, seeds)
     if (
         out is not None
@@ -53,7 +53,7 @@ def run(
 
 
 def demo(out: Path | None) -> None:
-    backend.start()
+    backend.start(trains=True)
     note("Learning to count the aromatic atoms of real molecules, a few counts at a time.")
     _run(prepare(demo_config()), out, restart=False)
 

@@ -37,7 +37,7 @@ def search(
     restart: bool,
     device: str | None,
 ) -> None:
-    backend.start(device)
+    backend.start(device, trains=True)
     config = read_search(target, changes, methods)
     if out is not None and not restart:
         config = config._replace(run=as_begun(config.run, out / TRIALS))
