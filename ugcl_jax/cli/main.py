@@ -6,12 +6,13 @@ import os
 from collections.abc import Callable
 from difflib import get_close_matches
 from enum import StrEnum
-from functools import wraps
+from functools import partial, wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperArgument, TyperCommand
 
 from ugcl_jax.cli.terminal import handle_errors, note, say, say_pairs
 from ugcl_jax.errors import InputError
@@ -29,6 +30,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+class _Command(TyperCommand):
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """The arguments as they are spelt here, without the braces that newer Typers add."""
+        arguments = (each for each in self.params if isinstance(each, TyperArgument))
+        return ["[OPTIONS]", *(str(each.metavar) for each in arguments)]
+
+
+_command = partial(app.command, cls=_Command)
 
 
 class Blank(StrEnum):
@@ -169,7 +180,7 @@ def _options(
     pass
 
 
-@app.command()
+@_command()
 def demo(out: OutFolder = None) -> None:
     """Compare methods on the molecules that RDKit ships. Works offline."""
     from ugcl_jax.cli import run_commands
@@ -177,7 +188,7 @@ def demo(out: OutFolder = None) -> None:
     run_commands.demo(out)
 
 
-@app.command()
+@_command()
 @_reads_data()
 def run(
     changes: Changes,
@@ -216,7 +227,7 @@ def run(
     )
 
 
-@app.command()
+@_command()
 @_reads_data()
 def search(
     changes: Changes,
@@ -243,7 +254,7 @@ def search(
     )
 
 
-@app.command()
+@_command()
 def report(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Folders of runs.")],
     out: Annotated[
@@ -259,7 +270,7 @@ def report(
     report_command.report(folders, out, against)
 
 
-@app.command()
+@_command()
 def configs() -> None:
     """List the installed configs, which run and search take by name."""
     say_pairs({name: _first_comment(path) for name, path in _installed_configs().items()})
@@ -267,7 +278,7 @@ def configs() -> None:
     say(f"Give a name to ugcl run or ugcl search, or copy its file from {CONFIGS}")
 
 
-@app.command()
+@_command()
 @_reads_data()
 def inspect(
     changes: Changes,
@@ -282,7 +293,7 @@ def inspect(
     model_commands.inspect(target, changes, as_json)
 
 
-@app.command()
+@_command()
 @_reads_data()
 def learn(
     changes: Changes,
@@ -326,7 +337,7 @@ def learn(
     )
 
 
-@app.command()
+@_command()
 def undo(model: ModelArgument) -> None:
     """Restore a model as it was before the last learn or merge."""
     from ugcl_jax.cli import model_commands
@@ -334,7 +345,7 @@ def undo(model: ModelArgument) -> None:
     model_commands.undo(model)
 
 
-@app.command()
+@_command()
 @_reads_data("blank", target="Forget only this target's labels. Repeatable; takes *.")
 def forget(
     changes: Changes,
@@ -352,7 +363,7 @@ def forget(
     model_commands.forget(model, data or [], changes, classes, ids, everything)
 
 
-@app.command()
+@_command()
 def merge(
     out: Annotated[
         Path, typer.Argument(metavar="OUT", help="A new folder, or that of one of the models.")
@@ -369,7 +380,7 @@ def merge(
     model_commands.merge(out, models)
 
 
-@app.command()
+@_command()
 def export(
     model: ModelArgument, out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder.")]
 ) -> None:
@@ -379,7 +390,7 @@ def export(
     model_commands.export(model, out)
 
 
-@app.command()
+@_command()
 @_reads_data("target")
 def predict(
     changes: Changes,
@@ -430,7 +441,7 @@ def predict(
     )
 
 
-@app.command()
+@_command()
 @_reads_data()
 def evaluate(
     changes: Changes,
