@@ -7,12 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from ugcl_jax.data.streams.links import BATCH, LinkStream
 from ugcl_jax.data.streams.stream import NumberStream, Stream
 from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.collection import GraphSet, Items, csr
 from ugcl_jax.graphs.flat import Shape, graph_loads
-from ugcl_jax.graphs.link_features import LINK
 from ugcl_jax.graphs.sampling import Growth
 from ugcl_jax.graphs.units import UNITS
 from ugcl_jax.methods.contract import State
@@ -213,9 +211,8 @@ def _class_tests(
     stream: Stream, items: Items, classes: tuple[str, ...], capacity: int, scored: Any, counted: Any
 ) -> tuple[np.ndarray, Tests]:
     """The (K,) class numbers to train on, and what scoring needs."""
-    task_classes = (
-        [(LINK,)] * len(stream) if isinstance(stream, LinkStream) else stream.task_classes
-    )
+    retrieval = stream.retrieval
+    task_classes = [(retrieval.positive,)] * len(stream) if retrieval else stream.task_classes
     unseen = sorted({name for names in task_classes for name in names}.difference(classes))
     numbers = dict(zip(classes, range(capacity), strict=False))
     numbers |= {name: capacity + at for at, name in enumerate(unseen)}
@@ -225,10 +222,10 @@ def _class_tests(
     for row, names in zip(in_task, task_classes, strict=True):
         row[[numbers[name] for name in names]] = True
     batches = None
-    if isinstance(stream, LinkStream):
-        batches = np.zeros(len(items), np.int32)
+    if retrieval:
+        batches, size = np.zeros(len(items), np.int32), retrieval.batch_size
         for members in map(np.flatnonzero, scored):
-            batches[members] = members[np.arange(len(members)) // (2 * BATCH) * (2 * BATCH)]
+            batches[members] = members[np.arange(len(members)) // size * size]
     labels = np.where(truth < capacity, truth, -1).astype(np.int32)
     return labels, Tests(scored, counted, truth, in_task, stream.metric, batches=batches)
 

@@ -8,12 +8,10 @@ import numpy as np
 
 from ugcl_jax import metrics
 from ugcl_jax.data.labels import natural_order, positive_class
-from ugcl_jax.data.streams.links import BATCH, LinkStream
 from ugcl_jax.data.streams.stream import NumberStream, Stream, TargetStream
 from ugcl_jax.errors import InputError, TrainingError
 from ugcl_jax.experiments.results import BINS, RECALLS, TWO_CLASSES
 from ugcl_jax.graphs.collection import BACKGROUND, Items, among
-from ugcl_jax.graphs.link_features import LINK
 from ugcl_jax.graphs.units import UNITS
 from ugcl_jax.methods.closed_form.calibration import observed_priors
 from ugcl_jax.methods.contract import Learner, State
@@ -53,7 +51,7 @@ def positive_of(streams: Collection[Stream]) -> str | None:
     """The positive class of all seeds and folds; None unless they are one task of two classes."""
     counts = Counter[str]()
     for stream in streams:
-        if len(stream) > 1 or isinstance(stream, LinkStream) or len(stream.task_classes[0]) > 2:
+        if len(stream) > 1 or stream.retrieval or len(stream.task_classes[0]) > 2:
             return None
         columns = labelling_of(Settings(**stream.problem)).columns(stream.task_labels(0))
         if [column.is_numeric for column in columns.values()] != [False]:
@@ -71,7 +69,7 @@ def score_stage(
 ) -> StageScores:
     """Score `state`, which has learnt the tasks up to number `stage`."""
     score = _score_targets if isinstance(stream, NumberStream) else _score_classes
-    score = _score_links if isinstance(stream, LinkStream) else score
+    score = _score_retrieval if stream.retrieval else score
     scores = score(learner, state, stream, stage)
     if stream.options.task_by and stage + 1 < len(stream) and learner.for_task is None:
         row = score(learner, state, stream.ahead(stage + 1), stage + 1).row
@@ -125,15 +123,17 @@ def _summary(
     return two_class_summary(positive, truth[known] == positive, logits[:, at] - logits[:, 1 - at])
 
 
-def _score_links(learner: Learner, state: State, stream: Stream, stage: int) -> StageScores:
-    """Score links to predict, as the mean over batches of events, each with its negative."""
+def _score_retrieval(learner: Learner, state: State, stream: Stream, stage: int) -> StageScores:
+    assert stream.retrieval is not None
+    sought, size = stream.retrieval
     (items, masks), row = stream.scored(stage), list[float | None]([None] * len(stream))
     key = "auc" if stream.metric == "roc-auc" else "average_precision"
     for number, mask in enumerate(masks):
         part = _state_for(learner, state, number)
         logits = _logits(learner, part, items.select(mask))
-        codes, positive = CLASSES.encode(items.labels[mask], part.classes), part.classes.index(LINK)
-        batches = (slice(at, at + 2 * BATCH) for at in range(0, len(codes), 2 * BATCH))
+        codes = CLASSES.encode(items.labels[mask], part.classes)
+        positive = part.classes.index(sought)
+        batches = (slice(at, at + size) for at in range(0, len(codes), size))
         row[number] = metrics.mean(
             [metrics.ranking_scores(codes[b], logits[b], positive)[key] for b in batches]
         )

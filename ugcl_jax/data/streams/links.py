@@ -17,7 +17,13 @@ from ugcl_jax.data.links import (
     with_negatives,
 )
 from ugcl_jax.data.streams.splits import PARTS, TRAIN
-from ugcl_jax.data.streams.stream import NumberStream, Stream, StreamOptions, TargetStream
+from ugcl_jax.data.streams.stream import (
+    NumberStream,
+    Retrieval,
+    Stream,
+    StreamOptions,
+    TargetStream,
+)
 from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.labels import Column
 from ugcl_jax.graphs.link_features import LINK
@@ -32,6 +38,8 @@ HELD_OUT_SHARE = 0.15
 @dataclass(frozen=True, eq=False)
 class LinkStream(NumberStream):
     """A stream of links to predict. Each event is followed by its negatives: one, if scored."""
+
+    retrieval = Retrieval(LINK, 2 * BATCH)
 
     @property
     def problem(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt
@@ -72,6 +72,13 @@ class StreamOptions(Options):
     earlier_labels: bool | None = None
 
 
+class Retrieval(NamedTuple):
+    """A task's score is how well it ranks the `positive` class, as a mean over batches of items."""
+
+    positive: str
+    batch_size: int
+
+
 @dataclass(frozen=True, eq=False)
 class Stream:
     """T tasks over the K items of a dataset. Build one with `make_stream`.
@@ -91,6 +98,8 @@ class Stream:
     parts: np.ndarray
     stages: np.ndarray
     split_note: str
+
+    retrieval: ClassVar[Retrieval | None] = None
 
     def __len__(self) -> int:
         return len(self.task_classes)
