@@ -50,7 +50,8 @@ def lowered(monkeypatch):
     def spying(call, jitted):
         def spy(*arguments):
             first = arguments[0]
-            name = first.__name__ if inspect.isfunction(first) else (call.__name__, type(first))
+            named = inspect.unwrap(first if inspect.isfunction(first) else call)
+            name = named.__name__, named.__code__, type(first)  # Lambdas share a name.
             if name not in texts:
                 texts[name] = text_for_accelerators(jitted(), *arguments)
             return jitted()(*arguments)
@@ -90,12 +91,8 @@ def test_the_trained_learners_programs_need_no_cpu_kernel(scenario, methods, low
     strategy = ugcl.chain(*(ugcl.make_strategy(name, settings) for name in ("er-gs-ls", *methods)))
     stream = ugcl.make_stream(easy_dataset(scenario, CLASSES[:4]))
     ugcl.run_stream(ugcl.trained(settings, strategy), stream)
-    assert lowered.keys() >= {
-        "tabulate_teachers",
-        "run_steps",
-        "end_hooks",
-        ("_embed", ugcl.Network),
-    }
+    names = {name for name, *_ in lowered}
+    assert names >= {"tabulate_teachers", "run_steps", "end_hooks", "_embed"}
     assert_portable(lowered)
 
 
