@@ -20,7 +20,7 @@ from sklearn.svm import SVC
 
 import ugcl_jax as ugcl
 from ugcl_jax.graphs.molecules import DESCRIPTORS
-from ugcl_jax.methods.closed_form.views import NAMED_DESCRIPTORS
+from ugcl_jax.methods.closed_form.molecule_views import NAMED_DESCRIPTORS
 
 Candidates: TypeAlias = Iterator[tuple[str, np.ndarray]]
 

@@ -9,23 +9,16 @@ from ugcl_jax.exact.linear import Linear
 from ugcl_jax.graphs.collection import Items
 from ugcl_jax.graphs.molecules import ATOM_FEATURES, CONDITIONS, SUBSTRUCTURES
 from ugcl_jax.methods.closed_form.documents import DocumentLearner
+from ugcl_jax.methods.closed_form.graph_views import GraphViews, LinkViews, NodeInGraphViews
 from ugcl_jax.methods.closed_form.large_graph import LargeGraphLearner
 from ugcl_jax.methods.closed_form.learner import ExactLearner
+from ugcl_jax.methods.closed_form.molecule_views import MoleculeViews
 from ugcl_jax.methods.closed_form.node_views import LargeGraphViews
-from ugcl_jax.methods.closed_form.views import (
-    EncoderView,
-    GraphViews,
-    LinkViews,
-    MoleculeViews,
-    NodeInGraphViews,
-    Views,
-)
+from ugcl_jax.methods.closed_form.views import EncoderView, Views
 from ugcl_jax.methods.contract import Learner
 from ugcl_jax.methods.frozen import Frozen
 from ugcl_jax.methods.recipe import Recipe
-from ugcl_jax.methods.settings import (
-    Settings,
-)
+from ugcl_jax.methods.settings import Settings
 from ugcl_jax.models.params import Params
 from ugcl_jax.models.random_features import (
     DiffusionFeatures,

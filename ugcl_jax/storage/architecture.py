@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from ugcl_jax.methods.analytic import ExactReadout
+from ugcl_jax.methods.closed_form.graph_views import GraphViews, LinkViews, NodeInGraphViews
 from ugcl_jax.methods.closed_form.node_views import LargeGraphViews
-from ugcl_jax.methods.closed_form.views import GraphViews, LinkViews, NodeInGraphViews
 from ugcl_jax.models.classifier import Perceptron
 from ugcl_jax.models.network import Network
 from ugcl_jax.models.reservoir_encoder import ReservoirEncoder, RingEncoder

@@ -16,7 +16,7 @@ from ugcl_jax.exact.moments import Moments
 from ugcl_jax.exact.objectives import MOST_MARGIN, TRANSFORMS, UNBOUNDED, Classes, Head, Number
 from ugcl_jax.exact.propagation import PropagatedLabels
 from ugcl_jax.graphs.arrays import pad_to, sums_at
-from ugcl_jax.methods.closed_form.features import remember
+from ugcl_jax.methods.closed_form.molecule_views import remember
 from ugcl_jax.methods.closed_form.state import (
     NO_HASHES,
     Clipped,

@@ -17,10 +17,10 @@ from ugcl_jax.exact.ensemble import PLAIN, Ensemble, EnsembleState, Statistics
 from ugcl_jax.exact.fitting import TargetParams
 from ugcl_jax.graphs.collection import BACKGROUND, Items
 from ugcl_jax.methods.closed_form.calibration import Check, check_target, select_classes
+from ugcl_jax.methods.closed_form.graph_views import NodeInGraphViews
 from ugcl_jax.methods.closed_form.learner import Chunk, ExactLearner
 from ugcl_jax.methods.closed_form.solving import Solver
 from ugcl_jax.methods.closed_form.state import Fields, Labels, Part, is_matched, with_extras
-from ugcl_jax.methods.closed_form.views import NodeInGraphViews
 from ugcl_jax.methods.contract import Info, State
 from ugcl_jax.models.params import Params
 

@@ -1,10 +1,9 @@
-"""Where the views' features come from, and the tokens and signatures that are made of them.
+"""Where the views' features come from, and the tokens that are made of them.
 
 Tokens are an item's elements, categories and words; novelty counts those that no kept item has.
-Signatures let a model recall the label of a kept molecule.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -13,28 +12,21 @@ import numpy as np
 from scipy import sparse
 
 from ugcl_jax.errors import InputError
-from ugcl_jax.exact.coreset import Coreset, Features, take
-from ugcl_jax.graphs.arrays import array_module, at, sums_at
+from ugcl_jax.exact.coreset import take
 from ugcl_jax.graphs.collection import GraphSet, Items
-from ugcl_jax.graphs.hashing import mix, mix32
-from ugcl_jax.graphs.molecules import DESCRIPTORS, PAIRS, SUBSTRUCTURES, TOKENS, atom_pairs
+from ugcl_jax.graphs.hashing import mix
+from ugcl_jax.graphs.molecules import PAIRS, TOKENS, atom_pairs
 from ugcl_jax.graphs.padded import GraphsTuple, dense_nodes, sum_pool
 from ugcl_jax.methods.frozen import Frozen
 from ugcl_jax.models.embedding import Embedded, Embedder
 from ugcl_jax.models.encoder import FrozenEncoder
-from ugcl_jax.models.params import Params, as_float32
+from ugcl_jax.models.params import Params
 from ugcl_jax.models.temporal import link_ends
 
 GRAPH_BITS, PAIR_BUCKETS = 1024, 2**20
 
 MOST_PAIRED = 64
 """A row with more ones than this is a bag of words, and not a few categories."""
-
-RECALL_LOGITS = 4.0
-"""The odds that a label is right are taken as about 50 to 1."""
-
-RECALLED = {SUBSTRUCTURES, DESCRIPTORS}
-"""The features that tell one molecule from another."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +51,9 @@ class PaddedSource:
 
     def molecule_table(self, name: str) -> Any:
         return _require(self.graph.globals if isinstance(self.graph.globals, dict) else {}, name)
+
+    def tokens(self) -> Any:
+        raise AssertionError("only novelty reads tokens, and it runs on the host")
 
 
 @dataclass(frozen=True)
@@ -118,32 +113,6 @@ def unseen_shares(name: str, table: Any, kept: Any, is_kept: Any) -> np.ndarray:
     return unseen / np.maximum(tokens.sum(axis=1), 1)
 
 
-def remember(coreset: Coreset, targets: Collection[str]) -> Params | None:
-    """Store what `recall` needs for some `targets` of classes; None unless molecules are kept."""
-    if not (targets and len(coreset.keys) and coreset.features.keys() >= RECALLED):
-        return None
-    signatures, which = np.unique(_signatures(coreset.features), axis=0, return_inverse=True)
-    votes = {
-        name: sums_at(len(signatures), which.ravel(), coreset.responses[name]) for name in targets
-    }
-    logits = {
-        n: RECALL_LOGITS * v / v.sum(axis=1, keepdims=True).clip(min=1) for n, v in votes.items()
-    }
-    return as_float32(signatures=signatures) | {"logits": as_float32(**logits)}
-
-
-def recall(memory: Params, features: Features) -> dict[str, Any]:
-    """By target, (K, C) logits to add for the labels of the very same molecule. Jittable.
-
-    The weights are chosen for molecules that were left out. Alone, they may overrule the label of
-    one that differs from a near twin, such as its mirror image.
-    """
-    asked, kept = _signatures(features), memory["signatures"]
-    rows = array_module(asked, kept).searchsorted(kept[:, 0], asked[:, 0])
-    is_same = (at(kept, rows) == asked).all(axis=1, keepdims=True)
-    return {name: at(logits, rows) * is_same for name, logits in memory["logits"].items()}
-
-
 def _require(tables: dict[str, Any], name: str) -> Any:
     if (table := tables.get(name)) is None:
         raise InputError(
@@ -180,15 +149,6 @@ def _tokens_of_rows(rows: Any) -> sparse.csr_array:
     places = np.ones(len(pairs), bool), (owners[1:][is_pair], pairs.astype(np.int64))
     paired = sparse.csr_array(places, shape=(ones.shape[0], PAIR_BUCKETS))
     return sparse.hstack([ones, paired], "csr", np.float32)
-
-
-def _signatures(features: Features) -> Any:
-    """(K, 2) two hashes of 24 bits, which float32 holds exactly."""
-    xp, words = array_module(features), features[SUBSTRUCTURES].astype(np.uint32)
-    salts = mix32(np.arange(2 * words.shape[1], dtype=np.uint32)).reshape(2, -1) | 1
-    size = xp.round(16 * features[DESCRIPTORS].sum(axis=1)).astype(np.int32).astype(np.uint32)
-    hashes = [mix32((words * salt).sum(axis=1, dtype=np.uint32) + size) >> 8 for salt in salts]
-    return xp.stack(hashes, axis=1).astype(np.float32)
 
 
 TOKEN_READERS: dict[str, Callable[[Any], sparse.csr_array]] = {
