@@ -3,12 +3,12 @@
     UGCL_DATA=folder python benchmarks/documents.py [PART ...]
 
 adding    two of SROIE's fields from 60 receipts, and the other two from 5 or 20
-lessons   all of SROIE's training receipts, one field a lesson
+updates   all of SROIE's training receipts, one field in each update
 entities  the exact match of SROIE's four entities
 forms     exact-field F1 on a third of FUNSD's training forms, from shuffled words
 menus     exact-field F1 of CORD's `menu` fields on its test receipts, and prices joined to items
 
-Every lesson is a table of boxes, in which whatever is not labelled is blank.
+Every update is a table of boxes, in which whatever is not labelled is blank.
 """
 
 import argparse
@@ -74,14 +74,14 @@ def adding(folder: Path, scored: str = "test") -> None:
             }
             for name, row in rows.items():
                 table.setdefault((count, name), []).append(row)
-    print_header("Receipts", "Taught", "F1, fields of 60", "F1, the others", "Largest losses")
+    print_header("Receipts", "Learnt", "F1, fields of 60", "F1, the others", "Largest losses")
     for (count, name), rows in table.items():
         losses = np.max(np.subtract(table[count, "each alone"], rows), axis=0)
         means = (f"{mean:.1f}" for mean in np.mean(rows, axis=0))
         print_row(f"60 and {count}", name, *means, "{:.1f} and {:.1f}".format(*losses))
 
 
-def lessons(folder: Path) -> None:
+def updates(folder: Path) -> None:
     boxes = ugcl.load("sroie")
     stream = ugcl.make_stream(boxes, ugcl.StreamOptions(task_sizes=(1,), valid_share=0.2))
     test = write_boxes(folder / "test.csv", boxes, stream.parts == "test")
@@ -92,9 +92,9 @@ def lessons(folder: Path) -> None:
         model = None
         for number, fields in enumerate(stream.task_classes):
             chosen = (stream.parts == "train") & (same | (stream.stages == number))
-            lesson = write_boxes(folder / "lesson.csv", boxes, chosen, fields)
-            model = ugcl.Model.create(lesson) if model is None else model.learn(lesson)
-        name = f"A field a lesson, on {'the same' if same else 'different'} receipts"
+            update = write_boxes(folder / "update.csv", boxes, chosen, fields)
+            model = ugcl.Model.create(update) if model is None else model.learn(update)
+        name = f"A field an update, on {'the same' if same else 'different'} receipts"
         print_row(name, f"{mean_f1(model, test, FIELDS)[0]:.1f}")
 
 
@@ -151,7 +151,7 @@ def menus(folder: Path, scored: str = "test") -> None:
     asked = write_rows(folder / "asked.csv", header[:-1], (w for *_, own in test for w in own))
     menu = [(group, label, own) for group, label, own in test if label.startswith("menu.")]
     truth = [(group, (label, frozenset(word[0] for word in own))) for group, label, own in menu]
-    print_header("CORD, taught", "Scored", "Precision", "Recall", "F1")
+    print_header("CORD, learnt from", "Scored", "Precision", "Recall", "F1")
     for name, (begin, inside) in {"plain labels": ("", ""), "tags": ("B-", "I-")}.items():
         rows = (
             [*word, (inside if at else begin) + label]
@@ -209,7 +209,7 @@ def _squeezed(text: str) -> str:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (adding, lessons, entities, forms, menus)}
+    parts = {part.__name__: part for part in (adding, updates, entities, forms, menus)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -2,7 +2,7 @@
 
     UGCL_DATA=folder python benchmarks/latency.py [--calls N]
 
-Each call gets an input that the model was not taught, as Python objects, and its time
+Each call gets an input that the model has not seen, as Python objects, and its time
 includes reading and featurising.
 """
 
@@ -64,12 +64,12 @@ def pages_of(words: pd.DataFrame, sizes: Sequence[int]) -> Iterator[Page]:
 
 def documents(folder: Path, calls: int) -> None:
     dataset = ugcl.load(folder / "FUNSD-train.zip")
-    is_taught = dataset.groups < 75
-    model = ugcl.Model.create(replace(dataset, labels=np.where(is_taught, dataset.labels, "")))
+    is_labelled = dataset.groups < 75
+    model = ugcl.Model.create(replace(dataset, labels=np.where(is_labelled, dataset.labels, "")))
     words = pd.DataFrame(dataset.details).astype(dict.fromkeys(["x0", "y0", "x1", "y1"], float))
 
     def timed(name: str, sizes: Sequence[int], ask: Callable[[Page], Any] = model.predict) -> None:
-        measure(name, ask, list(pages_of(words[~is_taught], sizes)))
+        measure(name, ask, list(pages_of(words[~is_labelled], sizes)))
 
     model.warm_up()
     timed("A page of 200 words", [200] * calls)

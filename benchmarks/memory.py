@@ -3,7 +3,7 @@
     UGCL_DATA=folder python benchmarks/memory.py [PART ...]
 
 learn, predict             the command on 41,000 and on 410,000 distinct molecules
-network, reddit, millions  a generated graph, taught and answered for through the Python API
+network, reddit, millions  a generated graph, learnt and predicted through the Python API
 processes                  `learn --distributed` in two processes against one, on a core each
 
 Every row is a fresh process, and its time includes starting and compiling.
@@ -32,7 +32,7 @@ GRAPHS = {
     "reddit": {"nodes": 233_000, "edges": 115_000_000, "features": 602, "classes": 41},
     "millions": {"nodes": 2_000_000, "edges": 20_000_000, "features": 32, "classes": 41},
 }
-TAUGHT_SHARE = 0.66
+LABELLED_SHARE = 0.66
 """As in Reddit's usual split."""
 
 SAMPLING_SECONDS = 0.5
@@ -179,7 +179,7 @@ def generated(nodes: int, edges: int, features: int, classes: int) -> tuple[np.n
 
 
 def on_graph(shape: dict[str, int], learner: dict[str, Any]) -> dict[str, Any]:
-    """Seconds and the peak so far after each stage, and the accuracy on the untaught nodes."""
+    """Seconds and the peak so far after each stage, and the accuracy on the unlabelled nodes."""
     import ugcl_jax as ugcl
 
     stages, marks = {}, [time.perf_counter()]
@@ -189,16 +189,16 @@ def on_graph(shape: dict[str, int], learner: dict[str, Any]) -> dict[str, Any]:
         stages[stage] = marks[-1] - marks[-2], peak_gib()
 
     ends, values, labels = generated(**shape)
-    is_taught = np.random.default_rng(1).random(len(labels)) < TAUGHT_SHARE
+    is_labelled = np.random.default_rng(1).random(len(labels)) < LABELLED_SHARE
     finished("generate")
-    dataset = ugcl.from_arrays(ends, values, np.where(is_taught, labels, np.nan))
+    dataset = ugcl.from_arrays(ends, values, np.where(is_labelled, labels, np.nan))
     del ends, values
     finished("from_arrays")
     model = ugcl.Model.create(dataset, **learner)
     finished("learn")
     answers = model.predict(dataset).labels
     finished("predict")
-    accuracy = np.mean(answers[~is_taught].astype(int) == labels[~is_taught])
+    accuracy = np.mean(answers[~is_labelled].astype(int) == labels[~is_labelled])
     return {"stages": stages, "edges": dataset.graphs.adjacency.nnz, "accuracy": accuracy}
 
 
@@ -209,7 +209,7 @@ def report_graph(name: str, scale: float, learner: dict[str, Any]) -> None:
     print_header(title.format(**shape | {"edges": result["edges"]}), "Seconds", "Peak so far, GiB")
     for stage, (seconds, peak) in result["stages"].items():
         print_row(stage, f"{seconds:.1f}", f"{peak:.2f}")
-    print(f"\nAccuracy on the untaught nodes: {result['accuracy']:.1%}")
+    print(f"\nAccuracy on the unlabelled nodes: {result['accuracy']:.1%}")
 
 
 def main() -> None:

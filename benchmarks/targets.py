@@ -32,8 +32,8 @@ Row = tuple[str, float, float | None]
 """What was measured, with our figure and the forest's."""
 
 
-def taught_model(stream: ugcl.Stream, seed: int) -> tuple[ugcl.Model, ugcl.Dataset]:
-    """A model that was taught one target a lesson, and the data with the scored items as tests."""
+def trained_model(stream: ugcl.Stream, seed: int) -> tuple[ugcl.Model, ugcl.Dataset]:
+    """A model that learnt one target at a time, and the data with the scored items as tests."""
     split = np.where(stream.parts == "train", "train", "valid").astype(object)
     split[stream.parts == stream.options.score_on] = "test"
     dataset = replace(stream.dataset, split=split, labels=np.full(len(split), "", object))
@@ -41,8 +41,8 @@ def taught_model(stream: ugcl.Stream, seed: int) -> tuple[ugcl.Model, ugcl.Datas
         replace(dataset, targets={name: cells}) for name, cells in dataset.targets.items()
     )
     model = ugcl.Model.create(first, seed=seed)
-    for lesson in later:
-        model = model.learn(lesson)
+    for update in later:
+        model = model.learn(update)
     return model, dataset
 
 
@@ -75,7 +75,7 @@ def forest_scores(stream: ugcl.Stream, rows: np.ndarray, cells: np.ndarray) -> d
 
 def beside_a_forest(name: str, seed: int, score_on: str) -> Iterator[Row]:
     stream = ugcl.make_stream(ugcl.load(name), ugcl.StreamOptions(score_on=score_on), seed)
-    model, dataset = taught_model(stream, seed)
+    model, dataset = trained_model(stream, seed)
     ours, rows = model.evaluate(dataset), morgan_rows(dataset)
     theirs = [forest_scores(stream, rows, cells) for cells in dataset.targets.values()]
     for key in theirs[0]:
@@ -84,14 +84,14 @@ def beside_a_forest(name: str, seed: int, score_on: str) -> Iterator[Row]:
 
 
 def novelty(name: str, seed: int, score_on: str) -> Iterator[Row]:
-    """Coauthor-CS with four classes never taught."""
+    """Coauthor-CS with four classes never seen in training."""
     dataset = ugcl.load("coauthor-cs")
     parts, is_new = (
         ugcl.make_stream(dataset, seed=seed).parts,
         np.isin(dataset.labels, NEVER_TAUGHT),
     )
-    taught = replace(dataset, labels=np.where((parts == "train") & ~is_new, dataset.labels, ""))
-    shares = ugcl.Model.create(taught, seed=seed).predict(dataset, novelty=True).novelty
+    known = replace(dataset, labels=np.where((parts == "train") & ~is_new, dataset.labels, ""))
+    shares = ugcl.Model.create(known, seed=seed).predict(dataset, novelty=True).novelty
     scored = parts == score_on
     yield "novelty, auc", 100 * roc_auc_score(is_new[scored], shares[scored]), None
     yield "known classes over 0.95, per cent", 100 * np.mean(shares[scored & ~is_new] > 0.95), None
@@ -100,7 +100,7 @@ def novelty(name: str, seed: int, score_on: str) -> Iterator[Row]:
 def interval(name: str, seed: int, score_on: str) -> Iterator[Row]:
     """ESOL on a random split."""
     options = ugcl.StreamOptions(split="random", score_on=score_on)
-    model, dataset = taught_model(ugcl.make_stream(ugcl.load("esol"), options, seed), seed)
+    model, dataset = trained_model(ugcl.make_stream(ugcl.load("esol"), options, seed), seed)
     (answers,), (cells,) = (
         model.predict(dataset, interval=0.9).targets.values(),
         dataset.targets.values(),

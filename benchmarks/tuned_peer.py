@@ -41,7 +41,7 @@ class Asked(NamedTuple):
     labels: Tensor
 
 
-class Taught(NamedTuple):
+class Teacher(NamedTuple):
     """The entries of the operator z - mean(neighbours) at some nodes, and the teacher's outputs."""
 
     rows: Tensor
@@ -121,7 +121,7 @@ def _learn(
             if stored:
                 draws = rng.integers(kept, size=settings["replay_size"] or settings["batch_size"])
                 members.append(stored.graphs[draws] + len(task.graphs))
-                old = stored.asked(draws), stored.taught(draws, settings["local_nodes"], rng)
+                old = stored.asked(draws), stored.teacher(draws, settings["local_nodes"], rng)
             inputs = whole + ([graphs.inputs(np.concatenate(members))] if members else [])
             given = current.asked(chosen), old, weights, unknown, settings["class_balance"]
             nodes = sum(len(each.links[0].offsets) - 1 for each in inputs)
@@ -137,7 +137,7 @@ def _loss(
     model: Model,
     inputs: list[Inputs],
     asked: Asked,
-    old: tuple[Asked, Taught] | None,
+    old: tuple[Asked, Teacher] | None,
     weights: Tensor,
     unknown: Tensor,
     balance: float,
@@ -152,14 +152,14 @@ def _loss(
     loss = cross_entropy(_logits(model, passes[0], asked), asked.labels)
     if old is None:
         return loss
-    (asked, taught), states, (alpha, beta, gamma) = old, passes[1], weights
+    (asked, teacher), states, (alpha, beta, gamma) = old, passes[1], weights
     pooled = _pool(model, states, asked.owners, len(asked.labels))
     logits = model.head(pooled if model.classifies_graphs else states.index_select(0, asked.rows))
-    terms = taught.values[:, None] * states.index_select(0, taught.columns)
-    local = torch.zeros_like(taught.local).index_add(0, taught.rows, terms)
-    defined = (local.norm(dim=1) > 1e-4) & (taught.local.norm(dim=1) > 1e-4)
-    turned = (1 - functional.cosine_similarity(local, taught.local)) * defined
-    whole = (1 - functional.cosine_similarity(pooled, taught.pooled)).mean()
+    terms = teacher.values[:, None] * states.index_select(0, teacher.columns)
+    local = torch.zeros_like(teacher.local).index_add(0, teacher.rows, terms)
+    defined = (local.norm(dim=1) > 1e-4) & (teacher.local.norm(dim=1) > 1e-4)
+    turned = (1 - functional.cosine_similarity(local, teacher.local)) * defined
+    whole = (1 - functional.cosine_similarity(pooled, teacher.pooled)).mean()
     kept = cross_entropy(logits, asked.labels) + beta * turned.sum() / defined.sum().clamp(1)
     return alpha * loss + (1 - alpha) * (kept + gamma * whole)
 
@@ -250,7 +250,7 @@ class _Stored(_Examples):
             self._local = _multiply(_csr(self._operator), states)
             self._pooled = _pool(teacher, states, owners, len(graphs))
 
-    def taught(self, draws: np.ndarray, count: int, rng: np.random.Generator) -> Taught:
+    def teacher(self, draws: np.ndarray, count: int, rng: np.random.Generator) -> Teacher:
         """At up to `count` evenly spaced nodes of each graph."""
         chosen, sizes = self.graphs[draws], self._sizes[draws]
         totals = self._starts[chosen + 1] - self._starts[chosen]
@@ -262,7 +262,7 @@ class _Stored(_Examples):
         columns, offsets, values = _block(self._operator, nodes, shifts)
         rows = torch.repeat_interleave(offsets.diff())
         outputs = self._local[_tensor(nodes)], self._pooled[_tensor(chosen)]
-        return Taught(rows, columns, values, *outputs)
+        return Teacher(rows, columns, values, *outputs)
 
 
 def _nodes_of(graphs: GraphSet, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -155,7 +155,7 @@ def test_a_moved_encoder_serves_and_a_changed_one_is_refused(folder, tmp_path, m
     with pytest.raises(ugcl.InputError, match="cannot load the text encoder"):
         ugcl.load(folder, featuriser=data.featuriser)
     tiny_encoder(first, seed=1)
-    with pytest.raises(ugcl.InputError, match="has other weights than the model was taught with"):
+    with pytest.raises(ugcl.InputError, match="has other weights than the model was trained with"):
         ugcl.load(folder, featuriser=data.featuriser)
 
 

@@ -42,8 +42,8 @@ def test_the_exact_learner_is_the_pure_functions_on_the_encoders_vectors(scenari
         ugcl.Settings(scenario=scenario, shrinkage=0.1), OWN_FEATURES, readout
     )
     state = learner.init(0)
-    for lesson in np.array_split(np.argsort(items.labels), 3):
-        state, info = learner.learn(state, items.select(lesson))
+    for update in np.array_split(np.argsort(items.labels), 3):
+        state, info = learner.learn(state, items.select(update))
     x = items.graphs.features.reshape(len(items), -1, 7).sum(axis=1)
     labels = np.array([state.classes.index(label) for label in items.labels])
     kernel, bias = getattr(ugcl, readout)(ugcl.moments_of(x, labels, state.classes), 0.1)

@@ -97,23 +97,23 @@ def test_a_learner_for_other_labels_is_refused():
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_a_target_answers_alike_whatever_is_taught_beside_it(scenario):
+def test_a_target_answers_alike_whatever_is_learnt_beside_it(scenario):
     dataset, asked = with_targets(scenario, "odd", "size", "third"), easy_dataset(scenario)
 
-    def taught(*lessons):
+    def train(*updates):
         first, *later = (
             replace(dataset, targets={name: dataset.targets[name] for name in names})
-            for names in lessons
+            for names in updates
         )
         model = ugcl.Model.create(first, random_features=48)
-        for lesson in later:
-            model = model.learn(lesson)
+        for update in later:
+            model = model.learn(update)
         return model
 
-    alone, after = taught(["odd"]), taught(["odd"], ["size", "third"])
-    together = taught(["third", "size", "odd"])
+    alone, after = train(["odd"]), train(["odd"], ["size", "third"])
+    together = train(["third", "size", "odd"])
     answers = [model.predict(asked).targets["odd"].positive for model in (alone, after, together)]
-    # In one graph, the scales are those of all taught nodes.
+    # In one graph, the scales are those of all labelled nodes.
     np.testing.assert_allclose(answers[1], answers[2 * (scenario == "nodes")], atol=0.01)
     np.testing.assert_allclose(answers[2], answers[0], atol=0.03)
     scores = after.evaluate(with_targets(scenario, "odd", "size", "third"))["targets"]
@@ -156,11 +156,11 @@ def test_labels_of_named_targets_hold_any_text():
 
 
 def test_an_unknown_goal_gives_no_loss_and_no_gradient():
-    logits, goals = RNG.normal(size=(3, 2)), np.array([[1, np.nan], [0, 1], [np.nan, np.nan]])
-    loss, slope = jax.value_and_grad(masked_binary_cross_entropy)(logits, goals, np.ones(2, bool))
-    chances = np.where(goals == 1, expit(logits), expit(-logits))[~np.isnan(goals)]
+    logits, targets = RNG.normal(size=(3, 2)), np.array([[1, np.nan], [0, 1], [np.nan, np.nan]])
+    loss, slope = jax.value_and_grad(masked_binary_cross_entropy)(logits, targets, np.ones(2, bool))
+    chances = np.where(targets == 1, expit(logits), expit(-logits))[~np.isnan(targets)]
     assert loss == pytest.approx(-np.log(chances).sum() / 2, rel=1e-5)
-    np.testing.assert_array_equal(slope == 0, np.isnan(goals))
+    np.testing.assert_array_equal(slope == 0, np.isnan(targets))
 
 
 @pytest.mark.parametrize("count", [2, 4])
@@ -213,15 +213,15 @@ def test_an_interval_takes_the_conformal_rank():
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_items_of_an_untaught_class_are_novel_and_about_5_per_cent_of_others_pass_095(scenario):
+def test_items_of_an_unseen_class_are_novel_and_about_5_per_cent_of_others_pass_095(scenario):
     dataset = easy_dataset(scenario, each=20 if scenario == "nodes-in-graphs" else 100)
     is_new, is_held = dataset.labels == dataset.labels[0], np.arange(len(dataset)) % 5 < 2
-    taught = replace(dataset, labels=np.where(is_new | is_held, "", dataset.labels))
-    answers = ugcl.Model.create(taught, random_features=48).predict(dataset, novelty=True)
+    known = replace(dataset, labels=np.where(is_new | is_held, "", dataset.labels))
+    answers = ugcl.Model.create(known, random_features=48).predict(dataset, novelty=True)
     ordinary = is_held & ~is_new
     assert np.mean(answers.novelty[is_new] > 0.9) > 0.9
     assert 0.01 < np.mean(answers.novelty[ordinary] > 0.95) < 0.12
-    label_of = dict(zip(dataset.ids, taught.labels, strict=True))
+    label_of = dict(zip(dataset.ids, known.labels, strict=True))
     nearest = np.array([label_of[name] for name in answers.nearest[ordinary]])
     assert np.mean(nearest == dataset.labels[ordinary]) > 0.95
 
@@ -229,8 +229,8 @@ def test_items_of_an_untaught_class_are_novel_and_about_5_per_cent_of_others_pas
 def test_novelty_in_another_network_goes_by_the_nodes_own_features():
     dataset = easy_dataset("nodes", each=60)
     new = dataset.labels[0]
-    taught = replace(dataset, labels=np.where(dataset.labels == new, "", dataset.labels))
+    known = replace(dataset, labels=np.where(dataset.labels == new, "", dataset.labels))
     other = easy_dataset("nodes", each=60, seed=1)
     other = replace(other, keys=other.keys + "x")
-    shares = ugcl.Model.create(taught, random_features=48).predict(other, novelty=True).novelty
+    shares = ugcl.Model.create(known, random_features=48).predict(other, novelty=True).novelty
     assert shares[other.labels == new].min() > 0.95 > 0.6 > shares[other.labels != new].mean()

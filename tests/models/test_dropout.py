@@ -72,10 +72,10 @@ def test_a_loaded_model_trains_with_its_saved_dropout(tmp_path):
     model, plain = (ugcl.Model.create(data, "finetune", **QUICK, dropout=p) for p in (0.5, 0))
     model.save(tmp_path / "m")
     later = easy_dataset("graphs", CLASSES[:2], each=6, seed=1)
-    taught, loaded = model.learn(later), ugcl.Model.load(tmp_path / "m")
-    assert_same(loaded.learn(later).state, taught.state)
+    updated, loaded = model.learn(later), ugcl.Model.load(tmp_path / "m")
+    assert_same(loaded.learn(later).state, updated.state)
     without = replace(loaded, architecture=plain.architecture).learn(later)
-    heads = (each.state.model["params"]["head"]["kernel"] for each in (taught, without))
+    heads = (each.state.model["params"]["head"]["kernel"] for each in (updated, without))
     assert not np.allclose(*heads)
 
 

@@ -102,8 +102,8 @@ def test_the_steps_see_each_label_once_for_each_pass_and_no_class_before_its_bat
         state = algo.learn_task(state, data, task)[0]
         # Adam's count carries on.
         assert state.optimizer.count == 2 * end
-    taught = np.bincount(data.labels[data.train.any(axis=0)], minlength=32)
-    np.testing.assert_array_equal(state.hooks[0]["seen"], 2 * taught)
+    counts = np.bincount(data.labels[data.train.any(axis=0)], minlength=32)
+    np.testing.assert_array_equal(state.hooks[0]["seen"], 2 * counts)
     assert state.hooks[0]["wrong"] == 0
 
 

@@ -194,7 +194,7 @@ class Ensemble:
 
         Returns:
             The parameters, and a `HeldOut`: the `outputs` for up to 4,096 kept items, each as if it
-            had been left out, with their `labels`, and `is_probe`, which is false in spare rows.
+            had been left out, with their `labels`, and `is_sample`, which is false in spare rows.
         """
         if isinstance(shrinkage, str):
             raise InputError(f"shrinkage is {shrinkage!r}, but should be a number, or None")

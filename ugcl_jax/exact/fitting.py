@@ -164,13 +164,13 @@ class HeldOut(NamedTuple):
     """(P, C) `outputs` for training items, each left out in turn, with their (P,) `labels`.
 
     Attributes:
-        is_probe: (P,) false for a row that does not count.
+        is_sample: (P,) false for a row that does not count.
         shares: by view, its weight times the size of its logits. They sum to 1.
     """
 
     outputs: Any
     labels: Any
-    is_probe: Any
+    is_sample: Any
     shares: dict[str, Any]
 
 

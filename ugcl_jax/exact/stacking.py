@@ -72,8 +72,8 @@ class Tuner(NamedTuple):
 
     def mask(self, outputs: Any) -> Any:
         """Zero the `outputs` of the samples that do not count."""
-        is_probe = self.samples.weights[: len(outputs), None] > 0
-        return array_module(outputs, is_probe).where(is_probe, outputs, 0)
+        is_sample = self.samples.weights[: len(outputs), None] > 0
+        return array_module(outputs, is_sample).where(is_sample, outputs, 0)
 
     def loss(self, outputs: Any) -> Any:
         """The least Brier score, or the log absolute error, of the first samples' `outputs`."""

@@ -52,8 +52,8 @@ def check_target(
     (C,) `counts` are those of all its items. The estimate is for the default predictions, which go
     by the observed priors if the target `is_named`.
     """
-    scores = held_out.outputs[held_out.is_probe, : len(counts)].astype(np.float64)
-    codes = held_out.labels[held_out.is_probe]
+    scores = held_out.outputs[held_out.is_sample, : len(counts)].astype(np.float64)
+    codes = held_out.labels[held_out.is_sample]
     if len(codes) < LEAST_SAMPLES or (np.count_nonzero(counts) == 1 and classes):
         return {}, {}
     if not classes:
@@ -131,7 +131,7 @@ def blur_errors(check: Check) -> Check:
 
 def errors_of(held_out: HeldOut, transform: Any) -> np.ndarray:
     """The samples' absolute errors for a number, under its `transform`."""
-    outputs, labels = held_out.outputs[held_out.is_probe], held_out.labels[held_out.is_probe]
+    outputs, labels = held_out.outputs[held_out.is_sample], held_out.labels[held_out.is_sample]
     return np.abs(apply_transforms(outputs[:, 0]) - apply_transforms(labels))[:, transform]
 
 

@@ -290,7 +290,7 @@ def _weigh_rescaled(
 
 def _score(held_out: HeldOut, is_number: bool) -> float:
     """The RMSE or macro accuracy of the samples; 0 if they are too few."""
-    outputs, labels = held_out.outputs[held_out.is_probe], held_out.labels[held_out.is_probe]
+    outputs, labels = held_out.outputs[held_out.is_sample], held_out.labels[held_out.is_sample]
     if len(labels) < LEAST_SAMPLES:
         return 0
     if is_number:

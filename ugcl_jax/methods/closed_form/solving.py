@@ -125,7 +125,7 @@ class Solver:
             return replace(fit, transforms=transforms).solve(self.shrinkage)
 
         params, held_out = solve(exact.ensemble)
-        if name not in exact.censored or held_out.is_probe.sum() < LEAST_SAMPLES:
+        if name not in exact.censored or held_out.is_sample.sum() < LEAST_SAMPLES:
             return params, held_out
         rows, places, limits, sides = self._censored_samples(name, len(held_out.labels))
         features, keys = take(exact.coreset.features, rows), exact.coreset.keys[rows]
@@ -197,8 +197,8 @@ class Solver:
     def _widening(self, name: str, held_out: HeldOut, check: Check) -> Check:
         """Fit how a number's errors grow with the distance from the nearest other kept item."""
         neighbours = Neighbours(self.views.similarities, self.exact, self.ensemble.objectives)
-        rows = self.ensemble.target_fit(self.exact.ensemble, name).rows[: len(held_out.is_probe)]
-        distances = neighbours.among_kept(rows[held_out.is_probe][:REFERENCES])
+        rows = self.ensemble.target_fit(self.exact.ensemble, name).rows[: len(held_out.is_sample)]
+        distances = neighbours.among_kept(rows[held_out.is_sample][:REFERENCES])
         return fit_widening(errors_of(held_out, check["transform"])[: len(distances)], distances)
 
     def _describe(self, params: TargetParams) -> Info:
