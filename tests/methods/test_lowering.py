@@ -92,7 +92,8 @@ def test_the_trained_learners_programs_need_no_cpu_kernel(scenario, methods, low
     stream = ugcl.make_stream(easy_dataset(scenario, CLASSES[:4]))
     ugcl.run_stream(ugcl.trained(settings, strategy), stream)
     names = {name for name, *_ in lowered}
-    assert names >= {"tabulate_teachers", "run_steps", "end_hooks", "_embed"}
+    assert names >= {"tabulate_teachers", "run_steps", "end_hooks"}
+    assert ("_embed", ugcl.Network) in {(name, kind) for name, _, kind in lowered}
     assert_portable(lowered)
 
 
