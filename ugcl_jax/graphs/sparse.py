@@ -14,7 +14,7 @@ MOST_MESSAGES = 2**26
 """The most cells of edges by width that are made at once. More are made a chunk at a time."""
 
 CACHED_MESSAGES = 2**15
-"""So many stay in a CPU's cache between being made and being add_chunk up."""
+"""So many stay in a CPU's cache between being made and being added up."""
 
 WIDEST_TABLES = {"cpu": 4, "default": 12}
 """Up to so many entries in a row, a gather for each beats the backend's general product."""

@@ -66,6 +66,19 @@ def test_the_order_of_updates_does_not_matter():
     np.testing.assert_allclose(*results, atol=0.02)
 
 
+def test_a_graph_with_more_labels_than_the_statistics_take_keeps_the_same_nodes(monkeypatch):
+    items = large_graph(signal=3)
+    rare = known(items).select((np.arange(LABELLED) % 4 > 0) | (np.arange(LABELLED) < 20))
+    learner = ugcl.make_learner("analytic", "nodes", random_features=48, keep=40)
+    whole = train(rare, learner=learner)[0]
+    monkeypatch.setattr("ugcl_jax.methods.closed_form.large_graph.MOST_NODES", 60)
+    sampled = train(rare, learner=learner)[0]
+    assert sorted(sampled.extras.ids) == sorted(whole.extras.ids)
+    (totals,) = sampled.extras.statistics.totals.values()
+    assert sorted(totals[totals > 0]) == [5, 18, 18, 18]
+    assert accuracy(sampled, items, learner) > 0.9
+
+
 def test_nothing_goes_stale_as_edges_arrive():
     items = large_graph()
     bare = replace(items.graphs, adjacency=sparse.csr_array((COUNT, COUNT), dtype=np.float32))

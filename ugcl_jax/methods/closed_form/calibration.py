@@ -16,6 +16,7 @@ from ugcl_jax import metrics
 from ugcl_jax.exact.fitting import HeldOut
 from ugcl_jax.exact.objectives import apply_transforms, inverse_transform
 from ugcl_jax.exact.stacking import LEAST_SAMPLES, minimise
+from ugcl_jax.graphs.batching import row_chunks
 from ugcl_jax.methods.closed_form.state import exact_state_of
 from ugcl_jax.methods.contract import Info, State
 from ugcl_jax.methods.settings import Settings
@@ -105,7 +106,10 @@ def observed_logits(scores: np.ndarray, counts: np.ndarray, check: Check) -> np.
     shifts = np.log(counts / counts.sum())
     if "calibration" not in check:
         return scores + shifts
-    return _calibrate(_split_scores(scores), check["calibration"]) + shifts
+    logits = np.empty(scores.shape)
+    for span, some in row_chunks(scores, np.arange(len(scores))):  # All nodes may come at once.
+        logits[span] = _calibrate(_split_scores(some), check["calibration"]) + shifts
+    return logits
 
 
 def select_classes(check: Check, chosen: np.ndarray) -> Check:

@@ -306,9 +306,16 @@ def _rebuild(state: State, task: Items | None, views: LargeGraphViews, ensemble:
 def _sample(keys: np.ndarray, labels: dict[str, Labels], ensemble: Ensemble) -> Coreset:
     """The responses of at most `MOST_NODES` of these nodes, or of as many as are kept."""
     objectives, size = ensemble.objectives, max(MOST_NODES, ensemble.keep)
-    responses = {name: labels[name].responses_of(keys, kind) for name, kind in objectives.items()}
-    items = Coreset(keys, {}, responses)
-    return join(items.take(slice(0)), items, objectives, size)._replace(quota=items.quota)
+
+    def with_responses(some: np.ndarray) -> Coreset:
+        responses = {n: labels[n].responses_of(some, kind) for n, kind in objectives.items()}
+        return Coreset(some, {}, responses)
+
+    # In parts, since a join holds several tables of nodes by classes.
+    parts = map(with_responses, np.array_split(keys, len(keys) // (2 * size) + 1))
+    empty = with_responses(keys[:0])
+    sample = reduce(partial(join, objectives=objectives, size=size), parts, empty)
+    return sample._replace(quota=empty.quota)
 
 
 def _accumulate(ensemble: Ensemble, items: Coreset, features_of: Any) -> Statistics:

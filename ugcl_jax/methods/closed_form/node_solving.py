@@ -193,6 +193,8 @@ class NodeSolver(Solver):
         widths = {name: int(np.sum(fit.objective.counts(fit.totals) > 0))}
         alone = EnsembleParams({name: solved.params}, {})
         of_nodes = self.views.node_logits(self.state.model, alone, widths, self._inputs)[name]
+        if self.exact.changes.gained.keys() <= {name, *self.propagated}:
+            vars(self).pop("_inputs")  # No other target will read them, and propagation needs room.
         hops = self.views.hops, self.views.label_hops
         propagation = Propagation(solved.params, labels, edges, of_nodes, self._found, hops)
         left_out = {view: logits[is_sample] for view, logits in solved.logits.items()}
@@ -207,7 +209,7 @@ class NodeSolver(Solver):
         usual |= dict.fromkeys(of_labels, 0.0)
         usual |= {at_hops("labels", hop + 1): 1 / hops[1] for hop in range(hops[1])}
         if tuner.can_choose and (responses := self._few_shot_responses(name, graphs)) is not None:
-            solved, of_means = self._add_class_means(solved, responses, samples, edges)
+            solved, of_means = self._add_class_means(solved, responses, samples, graphs, edges)
             smoothed |= of_means
             usual |= dict.fromkeys(of_means, MEANS_WEIGHT / len(of_means))
         params, logits = solved.params, smoothed | of_labels
@@ -258,10 +260,15 @@ class NodeSolver(Solver):
         return responses if responses.any(axis=0).all() else None
 
     def _add_class_means(
-        self, solved: Solved, responses: np.ndarray, samples: np.ndarray, edges: Edges
+        self,
+        solved: Solved,
+        responses: np.ndarray,
+        samples: np.ndarray,
+        graphs: GraphSet,
+        edges: Edges,
     ) -> tuple[Solved, dict[str, np.ndarray]]:
         """Add the class means as a readout. Also returns the samples' logits after each hop."""
-        means = ClassMeans(self.views.comparable(self.state.model, self._inputs[ROWS]), edges)
+        means = ClassMeans(self.views.comparable(self.state.model, graphs.features), edges)
         by_hop = means.held_out(responses, samples, self.views.hops)
         outputs = [_pad_samples(centre(rows), solved) for rows in by_hop]
         logarithm = solved.tuner.calibration(np.mean(outputs, axis=0), None)[0]

@@ -148,6 +148,7 @@ class LargeGraphViews(Views):
         is_read = any(SURROUNDINGS in target.readouts for target in params.targets.values())
         inputs = self.inputs(model, graphs) if is_read else {ROWS: graphs.features}
         logits = self.node_logits(model, params, widths, inputs)
+        del inputs  # Propagation needs the room.
         return self._propagate(model, logits, Edges.of_host(graphs), found, items.index)
 
     def node_logits(
