@@ -152,6 +152,18 @@ def test_edge_lists(network, quietly, edges):
     assert network(edges).graphs.adjacency.toarray().tolist() == [[0, 1, 0], [1, 0, 1], [0, 1, 0]]
 
 
+@pytest.mark.parametrize("columns", [(), "source,target"])
+@pytest.mark.parametrize("edges", ["#ai,#ml\n#ai,bob\n", "# tags\n#ai bob\nbob #ml\n"])
+def test_hashtags_in_the_first_rows_are_ids(network, quietly, edges, columns):
+    dataset = network(edges, "id,label\n#ai,x\n#ml,y\nbob,x\n", columns=columns)
+    assert dataset.graphs.adjacency.nnz == 4
+
+
+def test_a_first_row_that_may_be_a_comment_or_an_edge_is_named(network):
+    with pytest.warns(UgclWarning, match="line 1: taken for a comment"):
+        assert network("#Drug,Gene\na,b\nb,c c\n").graphs.adjacency.nnz == 4
+
+
 def test_an_edge_list_with_a_third_column_needs_its_names(network):
     with pytest.raises(InputError, match="--columns source,target"):
         network("a b 5\n")

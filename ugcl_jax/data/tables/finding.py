@@ -1,31 +1,26 @@
-"""Find the table in a file: its sheet or delimiter, its header, and the rows that are data.
-
-For a table with unknown headers, the roles of its columns are guessed, but only ever proposed.
-"""
+"""Find the table in a file: its sheet or delimiter, its header, and the rows that are data."""
 
 import math
 import re
-import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import compress, islice, zip_longest
+from itertools import chain, compress, islice, zip_longest
 from typing import Any, NamedTuple
 
 from ugcl_jax.data.checks import check_limit
 from ugcl_jax.data.files import Files
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.data.tables.cells import UNKNOWN, as_name, spooled_columns, text_array
-from ugcl_jax.data.tables.conventions import says_id, says_time
+from ugcl_jax.data.tables.advice import ROWS_COMPARED, RowTest, naming_advice
+from ugcl_jax.data.tables.cells import UNKNOWN, spooled_columns, text_array
 from ugcl_jax.data.tables.headers import SPELLINGS, bare, has_roles, renamed, stand_in
 from ugcl_jax.data.tables.rows import Row, first_rows, from_rows, sheet_rows, workbook_or_lines
 from ugcl_jax.data.tables.table import Table
-from ugcl_jax.data.tables.values import is_date
+from ugcl_jax.data.tables.values import is_value
 from ugcl_jax.errors import InputError, listing, notify
 
 DELIMITERS = ",;\t| "
 HEADER_SEARCH_ROWS = 100
-RowTest = Callable[[list[str]], bool] | None
 
 _BYTES_PER_CELL = 8
 _EXTENSION = re.compile(r"\S \|[^\s|]+\|")
@@ -37,9 +32,7 @@ _ABOUT_COLUMNS = re.compile(r"RESULT_(TYPE|DESCR|UNIT|IS_\w+|ATTR_\w+)")
 
 _TOTAL_WORDS = ("total", "totals", "grandtotal", "sum")
 _ESCAPE = re.compile(r"^'(?='*(\s*[=+\-@]|[\t\r]))")
-_VALUE = re.compile(r"[-+<>=~$€£( ]*[.,]?\d")
-_SAYS_LABEL = re.compile(r"y|.*(label|class)s?", re.IGNORECASE)
-_ROWS_COMPARED = 20
+_TAG = re.compile(r"[#%]\w+")
 
 
 class TableLayout(NamedTuple):
@@ -107,6 +100,9 @@ def text_table(name: str, lines: Sequence[str], options: ReadOptions, layout: Ta
     if has_header:
         start = _align_header(start, tops[delimiter], head if delimiter in " \t" else ())
     width = len(start.cells)
+    for line, cells in tops[delimiter]:
+        if not has_header and line < start.line and len(cells) == width and _is_tagged(cells):
+            notify(f"{name}, line {line}: taken for a comment; if it is data, put a header above")
 
     def limited(rows: Iterator[Row]) -> Iterator[Row]:
         # Short rows are padded, so a small file with a wide header can make a large table.
@@ -145,7 +141,7 @@ def sheet_table(
 def unknown_table(name: str, rows: Sequence[list[str]], layout: TableLayout) -> InputError:
     """The refusal of a table that starts with these `rows`, with the names that would serve."""
     seen = f"its first row is {listing(rows[0])}" if rows else "it is empty"
-    advice = _naming_advice(rows, layout)
+    advice = naming_advice(rows, layout.roles, layout.is_data)
     return InputError(
         f"{name} is in no known format: {seen}. {advice}A table needs {layout.expected}"
     )
@@ -205,7 +201,7 @@ def _named_starts(name: str, tops: dict[str, list[Row]], layout: TableLayout) ->
         width = max(len(first.cells), len(cells))
         if width == len(layout.names):
             starts[key] = Row(first.line, [*first.cells, *[""] * width][:width])
-            if is_header and not is_known and sum(map(_is_value, first.cells)) < 2:
+            if is_header and not is_known and sum(map(is_value, first.cells)) < 2:
                 doubtful = cells
         firsts.append(first.cells)
     if not starts:
@@ -221,11 +217,26 @@ def _named_starts(name: str, tops: dict[str, list[Row]], layout: TableLayout) ->
 
 def _body(rows: list[Row]) -> list[Row]:
     """`rows` without comments, empty rows, and titles above wider rows."""
-    rows = [row for row in rows if any(row.cells) and not _is_comment(row.cells)]
+    rows = _uncommented(rows)
     wide = (at for at, row in enumerate(rows) if any(row.cells[1:]))
     first = next(wide, 0)
     is_titled = first and _is_heading(rows[first].cells, [r.cells for r in rows[first + 1 :]], None)
     return rows[first:] if is_titled else rows
+
+
+def _uncommented(rows: list[Row]) -> list[Row]:
+    """`rows` without empty ones and comments. Where other ids are hashtags, `#ai,bob` is data."""
+    rows = [row for row in rows if any(row.cells)]
+    plain = [row for row in rows if not _is_comment(row.cells)]
+    kept = [row for row in rows if not _is_comment(row.cells) or _is_tagged(row.cells)]
+    # Only a first cell above the first plain row could be the start of a comment.
+    sure = (row.cells[not plain or row.line < plain[0].line :] for row in kept)
+    return kept if any(map(_TAG.fullmatch, chain.from_iterable(sure))) else plain
+
+
+def _is_tagged(cells: list[str]) -> bool:
+    """Whether a row could be a comment, or data whose first id is a hashtag."""
+    return bool(_TAG.fullmatch(cells[0])) and any(cells[1:])
 
 
 def _is_comment(cells: list[str]) -> bool:
@@ -257,7 +268,7 @@ def _header(rows: list[Row], layout: TableLayout) -> Row | None:
 
 def _first_data(rows: list[Row], layout: TableLayout) -> Row | None:
     """The first row, if it and most of the next few are data: one alone may be so by chance."""
-    sample = [row for row in rows if any(row.cells) and not _is_comment(row.cells)][:5]
+    sample = _uncommented(rows)[:5]
     fits = [layout.is_data is not None and layout.is_data(row.cells) for row in sample]
     return sample[0] if 2 * sum(fits) > len(fits) and fits[0] else None
 
@@ -340,84 +351,18 @@ def _amount(cell: str) -> float:
     return float(cell.replace(",", ".") or 0)
 
 
-def _is_value(cell: str) -> bool:
-    """Whether a cell starts as a number, a bound or a date does, which a header seldom does."""
-    return bool(_VALUE.match(cell))
-
-
 def _is_heading(cells: list[str], below: Sequence[list[str]], is_data: RowTest) -> bool:
     """Whether a first row of words stands above values or molecules, or has a usual header."""
-    if any(map(_is_value, cells)):
+    if any(map(is_value, cells)):
         return False
-    below = below[:_ROWS_COMPARED]
+    below = below[:ROWS_COMPARED]
     filled = (
         [cell for cell in column if cell not in UNKNOWN]
         for first, column in zip(cells, zip_longest(*below, fillvalue=""), strict=False)
         if first not in UNKNOWN
     )
-    if any(column and all(map(_is_value, column)) for column in filled):
+    if any(column and all(map(is_value, column)) for column in filled):
         return True
     words = [cell for cell in cells if len(cell) > 2 and not any(cell in row for row in below)]
     is_unlike = bool(is_data and below and is_data(below[0]) and not is_data(cells))
     return is_unlike or any(has_roles(words, role) for role in SPELLINGS)
-
-
-def _naming_advice(rows: Sequence[list[str]], layout: TableLayout) -> str:
-    """A sentence with the flags that would make a table one of the kinds of `layout`."""
-    if not (rows and layout.roles):
-        return ""
-    headers = rows[0]
-    if any(map(_is_value, headers)):
-        example = ",".join(SPELLINGS[role][0] for role in layout.roles[-1])
-        return f"If that is no header, name each column, as in --columns {example}. "
-    columns = zip_longest(*rows[1 : _ROWS_COMPARED + 1], fillvalue="")
-    free = {
-        header: list(filter(None, cells))
-        for header, cells in zip(headers, columns, strict=False)
-        if header and not any(has_roles([header], role) for role in ("label", "weight", "graph"))
-    }
-    for roles in layout.roles:
-        left = {h: cells for h, cells in free.items() if not any(has_roles([h], r) for r in roles)}
-        absent = [role for role in roles if not has_roles(headers, role)]
-        if not absent or len(guesses := _guess_roles(absent, left, layout.is_data)) < len(absent):
-            continue
-        if roles != ("source", "target") and not has_roles(headers, "label"):
-            guesses |= dict(zip(["label"], filter(_SAYS_LABEL.fullmatch, left), strict=False))
-        pairs = (shlex.quote(f"{header}={SPELLINGS[role][0]}") for role, header in guesses.items())
-        apart = ", and --bipartite if sources and targets are numbered apart" * ("time" in roles)
-        return f"Perhaps give --rename {' --rename '.join(pairs)}{apart}. "
-    if layout.roles == (("node",),) and not headers[0]:
-        names = shlex.quote(",".join(["id", *headers[1:]]))
-        return f"If the first column holds the ids, give --columns {names}. "
-    return "--rename OLD=NEW reads a header under another name. "
-
-
-def _guess_roles(roles: list[str], left: dict[str, list[str]], is_data: RowTest) -> dict[str, str]:
-    """A header for those `roles` that some column fits. Each is taken out of `left`."""
-
-    def fits(role: str, header: str) -> bool:
-        cells = left[header]
-        if role == "smiles":
-            molecules = [cell for cell in cells if is_data and is_data([cell])]
-            return 2 * len(molecules) > len(cells) and any(len(cell) > 2 for cell in molecules)
-        if role == "time":
-            return says_time(header) or (bool(cells) and all(map(is_date, cells)))
-        if any(re.fullmatch(r"-?\d*\.\d+", as_name(cell)) for cell in cells):
-            return False
-        if role == "node":
-            return len(set(cells)) == len(cells)
-        return role == "graph" or bare(header) not in ("id", "idx", "index")
-
-    def merit(header: str) -> tuple[bool, bool]:
-        """The two ends of an edge are often called ids, or have the same values."""
-        others = (set(cells) for other, cells in left.items() if other != header)
-        shared = max((len(cells.intersection(left[header])) for cells in others), default=0)
-        return says_id(header), "target" in roles and 2 * shared > len(set(left[header]))
-
-    merits, guesses = {header: merit(header) for header in left}, {}
-    # A time is known by itself, and the ends partly by their order.
-    for role in sorted(roles, key=lambda role: role != "time"):
-        if fitting := [header for header in left if fits(role, header)]:
-            guesses[role] = max(fitting, key=merits.__getitem__)
-            del left[guesses[role]]
-    return guesses

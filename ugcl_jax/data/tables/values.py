@@ -81,6 +81,11 @@ def holds_times(table: Table, column: int) -> bool:
     return 2 * sum(is_number(cell) or is_date(cell) for cell in cells) >= len(cells)
 
 
+def is_value(cell: str) -> bool:
+    """Whether a cell starts as a number, a bound or a date does, which a header seldom does."""
+    return bool(re.match(r"[-+<>=~$€£( ]*[.,]?\d", cell))
+
+
 def is_date(cell: str) -> bool:
     return bool(_WHOLE_DATE.match(cell) or _SHORT_DATE.match(cell))
 
