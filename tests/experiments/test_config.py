@@ -43,6 +43,11 @@ def test_a_config_reads_alike_however_it_was_saved(tmp_path, encoding, line_end)
     assert read_config(tmp_path / "SAVED.TOML") == config_of(tmp_path, text)
 
 
+def test_changes_may_have_spaces_after_commas_and_numbers_for_names(tmp_path):
+    config = config_of(tmp_path, SOURCE, "classes=a, b", "label=2")
+    assert (config.stream.classes, config.data.label) == (("a", "b"), "2")
+
+
 def test_no_key_is_in_two_tables_and_the_manual_has_them_all():
     keys = [key for table in TABLES.values() for key in table.model_fields]
     manual = (ROOT / "docs" / "api.md").read_text()

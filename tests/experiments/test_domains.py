@@ -72,6 +72,19 @@ def test_domains_of_arrays_are_shuffled_by_the_seed_and_bring_their_nodes():
         make_stream(from_arrays(*network()), StreamOptions(task_by="site"))
 
 
+def test_a_last_period_without_training_items_is_tested_with_the_one_before():
+    split = np.where((np.arange(300) % 5 == 0) | (np.arange(300) >= 200), "test", "train")
+    dataset = from_arrays(*network(), split=split, task=np.arange(300) // 100)
+    stream = make_stream(dataset, StreamOptions(task_by="task"))
+    assert [mask.sum() for mask in stream.scored(1)[1]] == [20, 120]
+
+
+def test_tasks_by_a_column_replace_those_of_a_published_protocol():
+    dataset = from_arrays(*network(), task=np.arange(300) // 100)
+    dataset = replace(dataset, protocol={"task_sizes": (3,)})
+    assert len(make_stream(dataset, StreamOptions(task_by="task"))) == 3
+
+
 def test_a_nodes_period_can_be_a_column_that_is_no_feature():
     edges, features, labels = network()
     nodes = {"id": range(300), "x": features[:, 0], "month": np.arange(300) // 100, "label": labels}

@@ -115,7 +115,7 @@ class ReadOptions(Options):
         max_classes: the most distinct labels, where labels are classes.
     """
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
     label: str | None = None
     target: Annotated[tuple[str, ...], BeforeValidator(_as_headers)] = ()

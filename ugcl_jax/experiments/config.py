@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 
 from ugcl_jax.data.catalogue import CATALOGUE, is_name
 from ugcl_jax.data.options import ReadOptions
-from ugcl_jax.data.streams.stream import StreamOptions
+from ugcl_jax.data.streams.stream import StreamOptions, over_protocol
 from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.collection import Scenario
 from ugcl_jax.methods.recipe import Recipe, warn_of_unread
@@ -306,7 +306,7 @@ def _config(
         "methods": methods,
         "seeds": listed_seeds(list(seeds) or raw.get("seeds", 1)),
         "data": data,
-        "stream": validated(StreamOptions, protocol | tables["stream"], "stream"),
+        "stream": validated(StreamOptions, over_protocol(protocol, tables["stream"]), "stream"),
         "learner": _learner_table(tables["learner"], changed, recipes),
         "changed": frozenset(changed),
         "search": raw.get("search"),
@@ -416,4 +416,4 @@ def _toml_value(text: str) -> Any:
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        return [_toml_value(part) for part in text.split(",")] if "," in text else text
+        return [_toml_value(part.strip()) for part in text.split(",")] if "," in text else text

@@ -30,6 +30,7 @@ from ugcl_jax.data.streams.stream import (
     TargetStream,
     TaskClasses,
     background_of,
+    over_protocol,
 )
 from ugcl_jax.data.tables.headers import folded
 from ugcl_jax.data.tables.values import is_date, seconds_of
@@ -64,7 +65,7 @@ def make_stream(
             "give one for each"
         )
     given = {} if options is None else options.model_dump(exclude_unset=True)
-    options = StreamOptions(**{**dataset.protocol, **given})
+    options = StreamOptions(**over_protocol(dataset.protocol, given))
     if options.task_by is not None:
         _refuse_unread(options, ("task_sizes",), "tasks by a column")
         dataset = by_column(dataset, options.task_by)
@@ -321,12 +322,14 @@ def _given_tasks(
         list(_ordered_tasks(dataset)), Counter(dataset.task[used].tolist()), options, seed
     )
     # A value without labelled rows is no task of its own: its nodes arrive with the next one. So
-    # do the test items of a domain or a period that is too small to train.
+    # do the test items of a domain or a period that is too small to train, or else with the last.
     trains = used & (parts == TRAIN) if options.task_by and parts is not None else used
-    trained = set(dataset.task[trains])
+    if not (trained := set(dataset.task[trains])):
+        raise InputError(f"{dataset.name} has no training item; check the labels and the split")
     arrivals = offsets_of([name in trained for name in names])
     stage_of = dict(zip(names, arrivals, strict=False)) | {"": -1}
     stages = np.array([stage_of[name] for name in dataset.task.tolist()])
+    stages[used] = stages[used].clip(max=len(trained) - 1)
     stages[~used & (dataset.labels != "")] = len(trained)
     present = [set(dataset.labels[stages == number]) for number in range(len(trained))]
     return tuple(tuple(c for c in classes if c in labels) for labels in present), stages

@@ -1,6 +1,7 @@
 """A stream of tasks and its options. Tasks are sets of classes, of targets, or of items."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias
 
@@ -70,6 +71,12 @@ class StreamOptions(Options):
     negatives: Literal["random", "historical", "inductive"] | None = None
     history_lag: PositiveInt | None = None
     earlier_labels: bool | None = None
+
+
+def over_protocol(protocol: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The `given` keys of `StreamOptions`, and for the others those of a published `protocol`."""
+    unread = ("task_sizes",) if given.get("task_by") else ()
+    return {key: value for key, value in protocol.items() if key not in unread} | dict(given)
 
 
 class Retrieval(NamedTuple):
