@@ -16,9 +16,9 @@ from ugcl_jax.experiments.results import (
     differing_keys,
     merge_protocols,
     methods_of,
-    read_results,
     with_gaps,
 )
+from ugcl_jax.experiments.saved_results import read_results
 from ugcl_jax.storage.migrations import ADDED_SETTINGS
 
 CONFIDENCE = 0.95
