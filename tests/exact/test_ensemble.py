@@ -145,6 +145,8 @@ def test_confidence_is_calibrated_on_unseen_items():
         (lambda x, y: train((x, {"kind": y["kind"][:3]})), "the same K"),
         (lambda x, y: train((x, {"kind": y["kind"] + 2})), "there are 4 classes"),
         (lambda x, y: train((x, y["kind"])), "a dict"),
+        (lambda x, y: train((x, y["kind"] % 2), ensemble=replace(LDA, targets=1)), "a label is 1"),
+        (lambda x, y: ENSEMBLE.update(ENSEMBLE.init(x), x, y, keys=np.arange(3)), "keys has"),
         (lambda x, y: ENSEMBLE.update(ENSEMBLE.init(x), x, y, 0.5), "1 or -1"),
         (lambda x, y: ENSEMBLE.solve(train((x, {"kind": y["kind"]}))), "'size' has no item"),
         (lambda x, y: replace(ENSEMBLE, views={}), "at least one"),

@@ -288,12 +288,14 @@ class Ensemble:
             if name in labels:
                 codes = labels[name].astype(totals.dtype)
                 if xp is np:
-                    _check_labels(codes, 0 if objective.is_number else len(totals))
+                    _check_labels(codes, self._by_target(self.targets)[name])
                 responses[name] = objective.responses(codes).astype(totals.dtype)
         if keys is None:
             keys = np.zeros(count, np.uint32)
             for name in sorted(features):
                 keys = mix32(keys + row_hashes32(features[name]))
+        elif np.shape(keys) != (count,):
+            raise InputError(f"keys has the shape {np.shape(keys)}, but there are {count} items")
         kept = {name: features[name].astype(np.float32) for name in state.coreset.features}
         return Coreset(keys, kept, responses)
 

@@ -34,7 +34,8 @@ from ugcl_jax.graphs.indexing import offsets_of
 
 # OGB's largest molecule code is that of an element. Larger whole numbers are measurements.
 MAX_CODE = 127
-FEATURES = 3170
+
+TWITCH_FEATURES = 3170
 MAX_LINE_BYTES = 2**26
 
 _MISSING = ["", "nan", "NaN"]
@@ -371,7 +372,7 @@ def _language(files: Files, name: str) -> tuple[np.ndarray, np.ndarray, sparse.c
             for at in listed_features
         }
         ones = np.ones(len(cells), np.float32), tuple(np.array(sorted(cells)).T)
-        return labels, edges, sparse.csr_array(ones, shape=(len(users), FEATURES))
+        return labels, edges, sparse.csr_array(ones, shape=(len(users), TWITCH_FEATURES))
 
 
 def _read_ragged(files: Files, name: str) -> tuple[np.ndarray, np.ndarray]:

@@ -315,6 +315,8 @@ def _sample(keys: np.ndarray, labels: dict[str, Labels], ensemble: Ensemble) -> 
     parts = map(with_responses, np.array_split(keys, len(keys) // (2 * size) + 1))
     empty = with_responses(keys[:0])
     sample = reduce(partial(join, objectives=objectives, size=size), parts, empty)
+    # A part may have dropped one of a node's labels under a quota that has fallen since.
+    sample = join(empty._replace(quota=sample.quota), with_responses(sample.keys), objectives, size)
     return sample._replace(quota=empty.quota)
 
 
