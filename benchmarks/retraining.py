@@ -62,9 +62,6 @@ def rival_cells(streams: list[ugcl.Stream]) -> list[str]:
 def our_cells(streams: list[ugcl.Stream]) -> list[str]:
     cells, scenario = [], streams[0].dataset.scenario
     for keep in KEEPS:
-        if scenario == "nodes" and cells and keep:
-            cells.append("the same")  # Any `keep` but 0 keeps all labels, and no vector.
-            continue
         learner = ugcl.make_learner("analytic", scenario, keep=keep)
         runs = [ugcl.run_stream(learner, streams[seed], seed) for seed in SEEDS]
         size = max(state_bytes(run.state) for run in runs) / 1e6
