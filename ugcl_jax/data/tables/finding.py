@@ -100,9 +100,9 @@ def text_table(name: str, lines: Sequence[str], options: ReadOptions, layout: Ta
     if has_header:
         start = _align_header(start, tops[delimiter], head if delimiter in " \t" else ())
     width = len(start.cells)
-    for line, cells in tops[delimiter]:
-        if not has_header and line < start.line and len(cells) == width and _is_tagged(cells):
-            notify(f"{name}, line {line}: taken for a comment; if it is data, put a header above")
+    for at, cells in tops[delimiter]:
+        if not has_header and at < start.line and len(cells) == width and _is_tagged(cells):
+            notify(f"{name}, line {at}: taken for a comment; if it is data, put a header above")
 
     def limited(rows: Iterator[Row]) -> Iterator[Row]:
         # Short rows are padded, so a small file with a wide header can make a large table.
