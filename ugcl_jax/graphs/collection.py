@@ -15,6 +15,9 @@ Features: TypeAlias = np.ndarray | sparse.csr_array
 BACKGROUND = "other"
 """In `nodes-in-graphs`, the label of nodes that belong to no class of interest."""
 
+SUBSTRUCTURES, TOKENS = "substructures", "tokens"
+"""The packed bits of a graph's fingerprint and categories. A reader may give them as `tables`."""
+
 
 def among(labels: np.ndarray, names: Iterable[str]) -> np.ndarray:
     """(K,) true for the labels that are one of `names`; `np.isin` is quadratic on objects."""

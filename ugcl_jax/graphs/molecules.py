@@ -10,9 +10,8 @@ import numpy as np
 from ugcl_jax.graphs.collection import GraphSet
 from ugcl_jax.graphs.hashing import mix32, row_hashes
 
-DESCRIPTORS, SUBSTRUCTURES, ATOMS = "descriptors", "substructures", "atom counts"
-TOKENS, CONDITIONS, PAIRS = "tokens", "conditions", "atom pairs"
-"""The keys of `Molecules.graph_tables`, which a GraphsTuple has among its `globals`."""
+DESCRIPTORS, CONDITIONS, ATOMS, PAIRS = "descriptors", "conditions", "atom counts", "atom pairs"
+"""Keys of `Molecules.graph_tables`, which a GraphsTuple has among its `globals`."""
 
 ATOM_FEATURES = 74
 """The columns that describe an atom. Any conditions follow them."""

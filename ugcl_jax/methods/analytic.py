@@ -7,12 +7,11 @@ from typing import Any, Literal
 from ugcl_jax.errors import InputError
 from ugcl_jax.exact.linear import Linear
 from ugcl_jax.graphs.collection import Items
-from ugcl_jax.graphs.molecules import ATOM_FEATURES, CONDITIONS, SUBSTRUCTURES
 from ugcl_jax.methods.closed_form.documents import DocumentLearner
 from ugcl_jax.methods.closed_form.graph_views import GraphViews, LinkViews, NodeInGraphViews
 from ugcl_jax.methods.closed_form.large_graph import LargeGraphLearner
 from ugcl_jax.methods.closed_form.learner import ExactLearner
-from ugcl_jax.methods.closed_form.molecule_views import MoleculeViews
+from ugcl_jax.methods.closed_form.molecule_views import views_of_molecules
 from ugcl_jax.methods.closed_form.node_views import LargeGraphViews
 from ugcl_jax.methods.closed_form.views import EncoderView, Views
 from ugcl_jax.methods.contract import Learner
@@ -121,24 +120,11 @@ def _build(settings: Settings, views: Any, encoder: Any) -> Learner:
     def views_for(model: Params | None, task: Items | None) -> Views:
         if model is not None and "scaler" in model:
             return one()
-        is_new = model is None and task is not None and isinstance(views, GraphViews)
-        if "molecules" in (model or ()) or (is_new and _has_fingerprints(task)):
-            # With few items kept, the linear view has to do the kernel's work.
-            bits = views.folded_bits * (2 if settings.keep < 2 * views.folded_bits else 1)
-            tables = model or (task.graphs.tables if task is not None else {})
-            conditions = tables[CONDITIONS].shape[-1] if CONDITIONS in tables else 0
-            has_pairs = settings.keep > 0 and (settings.regression or settings.multi_target)
-            return MoleculeViews(bits, 2 * views.descriptor_units, conditions, has_pairs)
+        if isinstance(views, GraphViews):
+            return views_of_molecules(settings, views, model, task) or views
         return views
 
     return LEARNERS.get(settings.scenario, ExactLearner)(settings, views_for).learner()
-
-
-def _has_fingerprints(task: Any) -> bool:
-    """Molecules of another width have had their features changed, which a fingerprint misses."""
-    tables = task.graphs.tables
-    conditions = tables[CONDITIONS].shape[1] if CONDITIONS in tables else 0
-    return SUBSTRUCTURES in tables and task.graphs.width == ATOM_FEATURES + conditions
 
 
 ANALYTIC = Recipe(

@@ -25,8 +25,8 @@ from ugcl_jax.data.dataset import Dataset, has_node_items
 from ugcl_jax.data.options import ReadOptions
 from ugcl_jax.data.tables.cells import text_array
 from ugcl_jax.errors import InputError, listing, notify
-from ugcl_jax.graphs.collection import Scenario
-from ugcl_jax.graphs.molecules import ATOMS, CONDITIONS, DESCRIPTORS, PAIRS, SUBSTRUCTURES, TOKENS
+from ugcl_jax.graphs.collection import SUBSTRUCTURES, TOKENS, Scenario
+from ugcl_jax.graphs.molecules import ATOMS, CONDITIONS, DESCRIPTORS, PAIRS
 
 _LABEL_KEYS = "label", "labels", "y", "target"
 _PYG_READ = "x y edge_index adj_t adj edge_weight edge_attr num_nodes batch ptr"

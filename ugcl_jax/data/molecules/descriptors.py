@@ -23,10 +23,10 @@ from ugcl_jax.data.molecules.atoms import (
     Molecule,
     molecule_graphs,
 )
-from ugcl_jax.graphs.collection import GraphSet, csr
+from ugcl_jax.graphs.collection import SUBSTRUCTURES, TOKENS, GraphSet, csr
 from ugcl_jax.graphs.hashing import mix, mix32, run_sums
 from ugcl_jax.graphs.indexing import ranges
-from ugcl_jax.graphs.molecules import DESCRIPTORS, SUBSTRUCTURES, TOKENS, Molecules
+from ugcl_jax.graphs.molecules import DESCRIPTORS, Molecules
 
 CRIPPEN_CENTRES, CRIPPEN_SPREADS = (2.5, 80), (2, 40)
 

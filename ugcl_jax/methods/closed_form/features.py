@@ -11,11 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from scipy import sparse
 
-from ugcl_jax.errors import InputError
 from ugcl_jax.exact.coreset import take
-from ugcl_jax.graphs.collection import GraphSet, Items
+from ugcl_jax.graphs.collection import TOKENS, GraphSet, Items
 from ugcl_jax.graphs.hashing import mix
-from ugcl_jax.graphs.molecules import PAIRS, TOKENS, atom_pairs
 from ugcl_jax.graphs.padded import GraphsTuple, dense_nodes, sum_pool
 from ugcl_jax.methods.frozen import Frozen
 from ugcl_jax.models.embedding import Embedded, Embedder
@@ -49,8 +47,9 @@ class PaddedSource:
     def link_ends(self) -> Any:
         return link_ends(self.graph.nodes, self.graph.n_node)
 
-    def molecule_table(self, name: str) -> Any:
-        return _require(self.graph.globals if isinstance(self.graph.globals, dict) else {}, name)
+    def table(self, name: str) -> Any:
+        """One of the graphs' `graph_tables`; None if they lack it."""
+        return self.graph.globals.get(name) if isinstance(self.graph.globals, dict) else None
 
     def tokens(self) -> Any:
         raise AssertionError("only novelty reads tokens, and it runs on the host")
@@ -91,10 +90,11 @@ class HostSource:
     def link_ends(self) -> Any:
         return link_ends(self.items.graphs.features, self.items.graphs.sizes)[self.items.index]
 
-    def molecule_table(self, name: str) -> Any:
-        if name == PAIRS:
-            return atom_pairs(self.items.graphs.take(self.items.index))
-        return _require(self._tables, name)
+    def table(self, name: str) -> Any:
+        if name in self._tables:
+            return self._tables[name]
+        # Only a view that reads a costly table pays for it.
+        return self.items.graphs.take(self.items.index).graph_tables().get(name)
 
     def tokens(self) -> Any:
         """The packed bits of each graph's elements or categories, for novelty."""
@@ -111,15 +111,6 @@ def unseen_shares(name: str, table: Any, kept: Any, is_kept: Any) -> np.ndarray:
     tokens, counts = TOKEN_READERS[name](table), TOKEN_READERS[name](kept).sum(axis=0)
     unseen = np.where(is_kept, tokens @ (counts <= 1), tokens @ (counts == 0))
     return unseen / np.maximum(tokens.sum(axis=1), 1)
-
-
-def _require(tables: dict[str, Any], name: str) -> Any:
-    if (table := tables.get(name)) is None:
-        raise InputError(
-            f"this model of molecules reads their {name}, which these graphs lack; read them "
-            "from SMILES, and keep the globals that to_graphs_tuple gives"
-        )
-    return table
 
 
 def _graph_tokens(graphs: GraphSet) -> np.ndarray:

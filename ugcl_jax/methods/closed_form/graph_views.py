@@ -13,33 +13,14 @@ from jax.tree_util import Partial
 from ugcl_jax.errors import notify
 from ugcl_jax.exact.coreset import Features
 from ugcl_jax.exact.fitting import View
-from ugcl_jax.exact.kernels import KernelRidge
 from ugcl_jax.exact.linear import Linear
 from ugcl_jax.exact.readouts import NaiveBayes
-from ugcl_jax.graphs.collection import GraphSet, Items
+from ugcl_jax.graphs.collection import SUBSTRUCTURES, TOKENS, GraphSet, Items
 from ugcl_jax.graphs.hashing import mix, row_hashes
-from ugcl_jax.graphs.molecules import (
-    ATOMS,
-    DESCRIPTORS,
-    SUBSTRUCTURES,
-    TOKENS,
-    Molecules,
-)
 from ugcl_jax.methods.closed_form.features import HostSource, Source
-from ugcl_jax.methods.closed_form.molecule_views import (
-    ATOM_VIEWS,
-    DRAWN,
-    NAMED_DESCRIPTORS,
-    RecallingViews,
-    append_units,
-    bit_hashes,
-    folding,
-    named_descriptors,
-    random_units,
-)
 from ugcl_jax.methods.closed_form.views import CAUCHY, TANIMOTO, WIDE, Makers, Views
 from ugcl_jax.methods.contract import Purpose, State, key_for
-from ugcl_jax.models.params import Params, as_float32
+from ugcl_jax.models.params import Params
 from ugcl_jax.models.random_features import (
     PooledFeatures,
     SurroundingFeatures,
@@ -47,7 +28,7 @@ from ugcl_jax.models.random_features import (
 )
 from ugcl_jax.models.ranges import drop_outliers, is_clipped, widen_ranges
 from ugcl_jax.models.row_features import RowFeatures
-from ugcl_jax.models.substructures import Substructures
+from ugcl_jax.models.substructures import Substructures, fold_bits
 from ugcl_jax.models.temporal import LinkFeatures, TemporalFeatures, append_relus
 
 TIMING, LAST, ACTIVITY, PAST = "timing", "last states", "activity", "past"
@@ -156,15 +137,12 @@ class RangedViews(Views):
 
 
 @dataclass(frozen=True)
-class GraphViews(RangedViews, RecallingViews):
+class GraphViews(RangedViews):
     """Pooled random features and a fingerprint, each read linearly and by a kernel.
-
-    Molecules get them where features are withheld or changed, and in models of format 2, which
-    also read the descriptors.
 
     Attributes:
         folded_bits: the fingerprint's width in the linear view, where items beyond `keep` count.
-        descriptor_units: the random ReLUs over a molecule's descriptors.
+        descriptor_units: the random ReLUs over descriptors, for the kinds of graph that have any.
     """
 
     embedding: PooledFeatures = PooledFeatures()  # noqa: RUF009 - it is frozen
@@ -176,38 +154,26 @@ class GraphViews(RangedViews, RecallingViews):
     similarities: ClassVar = {"embedding": CAUCHY, SUBSTRUCTURES: TANIMOTO, ACTIVITY: CAUCHY}
 
     def fit(self, key: jax.Array, graphs: GraphSet) -> Params:
-        encoders = {"embedding": self.embedding.fit(key, graphs)}
-        encoders[SUBSTRUCTURES] = self.substructures.fit(key, graphs)
-        if DESCRIPTORS in graphs.tables:
-            encoders[DESCRIPTORS] = random_units(key, NAMED_DESCRIPTORS, self.descriptor_units)
-        # An empty array marks molecules, and is static under jit.
-        return encoders | (as_float32(atoms=np.zeros(0)) if isinstance(graphs, Molecules) else {})
+        return {
+            "embedding": self.embedding.fit(key, graphs),
+            SUBSTRUCTURES: self.substructures.fit(key, graphs),
+        }
 
     def views(self, model: Params) -> dict[str, View]:
-        views = super().views(model) | {
+        return super().views(model) | {
             "embedding": View("embedding", WIDE),
             "similar embeddings": View("embedding", CAUCHY),
             SUBSTRUCTURES: View(SUBSTRUCTURES, Linear(), folding(self.folded_bits)),
             "similar substructures": View(SUBSTRUCTURES, TANIMOTO),
         }
-        if (units := model["encoders"].get(DESCRIPTORS)) is not None:
-            views[DESCRIPTORS] = View(DESCRIPTORS, Linear(), Partial(append_units, units))
-            views["similar descriptors"] = View(DESCRIPTORS, KernelRidge(for_classes=False))
-        return views | (ATOM_VIEWS if "atoms" in model["encoders"] else {})
 
     def features(self, model: Params, source: Source) -> Makers:
         encoders = model["encoders"]
-        makers = super().features(model, source)
-        makers |= {
+        return super().features(model, source) | {
             "embedding": lambda: source.encode(self.embedding, _with_ranges(model, "embedding")),
             SUBSTRUCTURES: lambda: source.encode(self.substructures, encoders[SUBSTRUCTURES]),
             TOKENS: source.tokens,
         }
-        if DESCRIPTORS in encoders:
-            makers[DESCRIPTORS] = partial(named_descriptors, source)
-        if "atoms" in encoders:
-            makers |= {ATOMS: partial(source.molecule_table, ATOMS), DRAWN: source.node_sums}
-        return makers
 
     def hashes(self, source: HostSource, features: Features) -> np.ndarray:
         # The fingerprint tells apart some graphs that differ only in their cycles.
@@ -259,6 +225,17 @@ class NodeInGraphViews(RangedViews):
             return super().outputs(model, source)
         totals = self.totals(model, source, model["contrasts"])
         return sum(totals[name] @ matrix for name, matrix in model["contrasts"].items())
+
+
+def bit_hashes(words: np.ndarray) -> np.ndarray:
+    """(K,) hashes of fingerprints, given as (K, W) words of packed bits."""
+    return words.astype(np.uint64) @ mix(np.arange(words.shape[1]))
+
+
+@cache
+def folding(width: int, spare: int = 0) -> Partial:
+    """Folds a fingerprint to `width` bits, without its last `spare` columns."""
+    return Partial(lambda words: fold_bits(words[:, : words.shape[1] - spare], width))
 
 
 def _cells(model: Params, graphs: GraphSet) -> Iterator[tuple[str, Any]]:

@@ -1,8 +1,8 @@
 """The default learner's views of molecules, and its recall of a kept molecule's own label."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,26 +10,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from ugcl_jax.errors import InputError
 from ugcl_jax.exact.coreset import Coreset, Features
 from ugcl_jax.exact.fitting import View
 from ugcl_jax.exact.kernels import KernelRidge
 from ugcl_jax.exact.linear import Linear
 from ugcl_jax.graphs.arrays import array_module, at, sums_at
-from ugcl_jax.graphs.collection import Items
+from ugcl_jax.graphs.collection import SUBSTRUCTURES, TOKENS, GraphSet, Items
 from ugcl_jax.graphs.hashing import mix, mix32, row_hashes
 from ugcl_jax.graphs.molecules import (
+    ATOM_FEATURES,
     ATOMS,
     CONDITIONS,
     DESCRIPTORS,
     PAIRS,
-    SUBSTRUCTURES,
-    TOKENS,
+    Molecules,
 )
 from ugcl_jax.methods.closed_form.features import HostSource, Source
+from ugcl_jax.methods.closed_form.graph_views import GraphViews, bit_hashes, folding
 from ugcl_jax.methods.closed_form.views import CAUCHY, TANIMOTO, WIDE, Makers, Views, stack_outputs
 from ugcl_jax.methods.contract import Purpose, State, key_for
+from ugcl_jax.methods.settings import Settings
 from ugcl_jax.models.params import Params, as_float32, host_generator
-from ugcl_jax.models.substructures import fold_bits
 from ugcl_jax.models.temporal import append_relus
 
 DRAWN = "atom counts as drawn"
@@ -95,7 +97,7 @@ class MoleculeViews(RecallingViews):
             return state.model
         tables = task.graphs.take(task.index[:1]).graph_tables(with_costly=False)
         width = _properties(tables.get).shape[1] + self.conditions
-        units = random_units(key_for(state, Purpose.WEIGHTS), width, self.units)
+        units = _random_units(key_for(state, Purpose.WEIGHTS), width, self.units)
         # The shape is static under jit.
         marks = as_float32(conditions=np.zeros(self.conditions)) if self.conditions else {}
         return {"molecules": units} | marks
@@ -103,7 +105,7 @@ class MoleculeViews(RecallingViews):
     def views(self, model: Params) -> dict[str, View]:
         laplace = KernelRidge(kernel="laplace", for_classes=False, conditions=self.conditions)
         views = {
-            PROPERTIES: View(PROPERTIES, Linear(), Partial(append_units, model["molecules"])),
+            PROPERTIES: View(PROPERTIES, Linear(), Partial(_append_units, model["molecules"])),
             "similar properties": View(PROPERTIES, self.similarities[PROPERTIES]),
             "similar descriptors": View(DESCRIPTORS, laplace),
             SUBSTRUCTURES: View(
@@ -121,25 +123,69 @@ class MoleculeViews(RecallingViews):
         def with_conditions(make: Callable[[], Any]) -> Any:
             if not self.conditions:
                 return make()
-            conditions = source.molecule_table(CONDITIONS)
+            conditions = _table(source, CONDITIONS)
             return array_module(conditions).hstack([make(), conditions])
 
         makers = {
-            SUBSTRUCTURES: partial(source.molecule_table, SUBSTRUCTURES),
-            DESCRIPTORS: partial(named_descriptors, source),
-            PROPERTIES: partial(_properties, source.molecule_table),
+            SUBSTRUCTURES: partial(_table, source, SUBSTRUCTURES),
+            DESCRIPTORS: partial(_named_descriptors, source),
+            PROPERTIES: partial(_properties, partial(_table, source)),
         }
         if self.has_pairs:
-            makers[PAIRS] = partial(source.molecule_table, PAIRS)
+            makers[PAIRS] = partial(_table, source, PAIRS)
         return {name: partial(with_conditions, make) for name, make in makers.items()} | {
-            ATOMS: partial(source.molecule_table, ATOMS),
+            ATOMS: partial(_table, source, ATOMS),
             DRAWN: source.node_sums,
             TOKENS: source.tokens,
         }
 
     def hashes(self, source: HostSource, features: Features) -> np.ndarray:
         # Conditions are among the atoms' features.
-        return mix(bit_hashes(source.molecule_table(SUBSTRUCTURES)) + row_hashes(features[ATOMS]))
+        return mix(bit_hashes(_table(source, SUBSTRUCTURES)) + row_hashes(features[ATOMS]))
+
+
+@dataclass(frozen=True)
+class MoleculeGraphViews(GraphViews, RecallingViews):
+    """The views of any graph, and those of a molecule's atom counts and of any descriptors.
+
+    They serve where features are withheld or changed, and in models of format 2.
+    """
+
+    def fit(self, key: jax.Array, graphs: GraphSet) -> Params:
+        encoders = super().fit(key, graphs)
+        if DESCRIPTORS in graphs.tables:
+            encoders[DESCRIPTORS] = _random_units(key, NAMED_DESCRIPTORS, self.descriptor_units)
+        # An empty array marks molecules, and is static under jit.
+        return encoders | as_float32(atoms=np.zeros(0))
+
+    def views(self, model: Params) -> dict[str, View]:
+        views = super().views(model)
+        if (units := model["encoders"].get(DESCRIPTORS)) is not None:
+            views[DESCRIPTORS] = View(DESCRIPTORS, Linear(), Partial(_append_units, units))
+            views["similar descriptors"] = View(DESCRIPTORS, KernelRidge(for_classes=False))
+        return views | ATOM_VIEWS
+
+    def features(self, model: Params, source: Source) -> Makers:
+        makers = super().features(model, source)
+        if DESCRIPTORS in model["encoders"]:
+            makers[DESCRIPTORS] = partial(_named_descriptors, source)
+        return makers | {ATOMS: partial(_table, source, ATOMS), DRAWN: source.node_sums}
+
+
+def views_of_molecules(
+    settings: Settings, usual: GraphViews, model: Params | None, task: Items | None
+) -> Views | None:
+    """The views of a `model`, or else of a first `task`; None if it is not of molecules."""
+    graphs = task.graphs if model is None and task is not None else None
+    if "molecules" in (model or ()) or _has_fingerprints(graphs):
+        # With few items kept, the linear view has to do the kernel's work.
+        bits = usual.folded_bits * (2 if settings.keep < 2 * usual.folded_bits else 1)
+        conditions = _condition_count(model or getattr(graphs, "tables", {}))
+        has_pairs = settings.keep > 0 and (settings.regression or settings.multi_target)
+        return MoleculeViews(bits, 2 * usual.descriptor_units, conditions, has_pairs)
+    if isinstance(graphs, Molecules) or (model is not None and "atoms" in model["encoders"]):
+        return MoleculeGraphViews(*(getattr(usual, each.name) for each in fields(usual)))
+    return None
 
 
 def remember(coreset: Coreset, targets: Collection[str]) -> Params | None:
@@ -168,30 +214,39 @@ def recall(memory: Params, features: Features) -> dict[str, Any]:
     return {name: at(logits, rows) * is_same for name, logits in memory["logits"].items()}
 
 
-def bit_hashes(words: np.ndarray) -> np.ndarray:
-    """(K,) hashes of fingerprints, given as (K, W) words of packed bits."""
-    return words.astype(np.uint64) @ mix(np.arange(words.shape[1]))
+def _named_descriptors(source: Source) -> Any:
+    return _table(source, DESCRIPTORS)[:, :NAMED_DESCRIPTORS]
 
 
-@cache
-def folding(width: int, spare: int = 0) -> Partial:
-    """Folds a fingerprint to `width` bits, without its last `spare` columns."""
-    return Partial(lambda words: fold_bits(words[:, : words.shape[1] - spare], width))
-
-
-def named_descriptors(source: Source) -> Any:
-    return source.molecule_table(DESCRIPTORS)[:, :NAMED_DESCRIPTORS]
-
-
-def random_units(key: jax.Array, width: int, count: int) -> Params:
-    """The weights of `count` ReLUs over `width` descriptors, for `append_units`."""
+def _random_units(key: jax.Array, width: int, count: int) -> Params:
+    """The weights of `count` ReLUs over `width` descriptors, for `_append_units`."""
     rng = host_generator(key)
     kernel = rng.normal(size=(width, count)) / np.sqrt(width)
     return as_float32(kernel=kernel, bias=rng.normal(size=count) / 2)
 
 
-def append_units(units: Params, descriptors: jax.Array) -> jax.Array:
+def _append_units(units: Params, descriptors: jax.Array) -> jax.Array:
     return append_relus(units, jnp.arcsinh(descriptors / 3) * 3)
+
+
+def _has_fingerprints(graphs: GraphSet | None) -> bool:
+    """Molecules of another width have had their features changed, which a fingerprint misses."""
+    if graphs is None or SUBSTRUCTURES not in graphs.tables:
+        return False
+    return graphs.width == ATOM_FEATURES + _condition_count(graphs.tables)
+
+
+def _condition_count(arrays: dict[str, Any]) -> int:
+    return arrays[CONDITIONS].shape[-1] if CONDITIONS in arrays else 0
+
+
+def _table(source: Source, name: str) -> Any:
+    if (table := source.table(name)) is None:
+        raise InputError(
+            f"this model of molecules reads their {name}, which these graphs lack; read them "
+            "from SMILES, and keep the globals that to_graphs_tuple gives"
+        )
+    return table
 
 
 @Partial
