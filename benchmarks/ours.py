@@ -15,7 +15,7 @@ from ugcl_jax.experiments.config import read_config
 from ugcl_jax.experiments.loop import Entry, in_groups, run_group
 from ugcl_jax.graphs.arrays import bits_of, draw_bits
 from ugcl_jax.graphs.collection import GraphSet
-from ugcl_jax.graphs.devices import mesh_of
+from ugcl_jax.graphs.sharding import mesh_of
 from ugcl_jax.graphs.structure import largest_radius
 from ugcl_jax.methods.builtin import RECIPES
 from ugcl_jax.methods.targets import CLASSES

@@ -15,13 +15,13 @@ def compile_quickly():
     import jax
 
     import ugcl_jax.api  # noqa: F401
+    from ugcl_jax import runtime
     from ugcl_jax.exact import kernels
     from ugcl_jax.exact.tiles import is_tracing
-    from ugcl_jax.graphs import devices
 
     jax.config.update("jax_disable_most_optimizations", True)
     jax.config.update("jax_traceback_in_locations_limit", 0)
-    devices.CPU_OPTIONS["xla_backend_optimization_level"] = 0
+    runtime.CPU_OPTIONS["xla_backend_optimization_level"] = 0
     # This one program is compiled seldom and runs long.
     optimised = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
     fast, plain = jax.jit(kernels._tanimoto, compiler_options=optimised), kernels._tanimoto

@@ -13,12 +13,12 @@ import ugcl_jax as ugcl
 from ugcl_jax.exact import kernels
 from ugcl_jax.exact.tiles import program
 from ugcl_jax.graphs.batching import batches
-from ugcl_jax.graphs.devices import quick_jit
 from ugcl_jax.models.random_features import (
     PooledFeatures,
     SurroundingFeatures,
 )
 from ugcl_jax.models.reservoir_encoder import ReservoirEncoder
+from ugcl_jax.runtime import quick_jit
 
 # On one graph and on links, `analytic` runs on the host alone.
 DATA = {

@@ -125,7 +125,7 @@ def handle_errors() -> Iterator[None]:
         note(f"error: {error}")
         sys.exit(USER_ERROR)
     except (RuntimeError, ValueError) as error:
-        from ugcl_jax.graphs.devices import memory_shortage
+        from ugcl_jax.runtime import memory_shortage
 
         if (shortage := memory_shortage(error)) is None:
             raise

@@ -17,7 +17,8 @@ import numpy as np
 import safetensors.numpy
 
 from ugcl_jax.errors import InputError, TrainingError
-from ugcl_jax.graphs.devices import local_devices_only, memory_shortage
+from ugcl_jax.graphs.sharding import local_devices_only
+from ugcl_jax.runtime import memory_shortage
 from ugcl_jax.storage.encoding import decode, encode
 
 Source = TypeVar("Source")

@@ -17,7 +17,7 @@ from ugcl_jax.estimator.loader import Data, Loader
 from ugcl_jax.estimator.predictions import Decoder, Predictions, Request, TopK, check_request
 from ugcl_jax.estimator.snapshot import Snapshot
 from ugcl_jax.graphs.collection import Items
-from ugcl_jax.graphs.devices import keep_on_device
+from ugcl_jax.graphs.sharding import keep_on_device
 from ugcl_jax.methods.closed_form.calibration import observed_priors
 from ugcl_jax.methods.closed_form.learner import exact_learner_of
 from ugcl_jax.methods.closed_form.state import exact_state_of

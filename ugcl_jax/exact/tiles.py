@@ -18,7 +18,7 @@ from threadpoolctl import ThreadpoolController
 
 from ugcl_jax.graphs.arrays import array_module, pad_to
 from ugcl_jax.graphs.batching import sparse_entries
-from ugcl_jax.graphs.devices import core_count, quick_jit, thread_map
+from ugcl_jax.runtime import core_count, quick_jit, thread_map
 
 TILE, FEWEST, FEW, MANY = 512, 8, 64, 4096
 """Rows in a tile: the usual, two sizes for small requests, and the size for accumulating sums."""

@@ -13,12 +13,12 @@ from ugcl_jax.data.streams.stream import Stream
 from ugcl_jax.errors import InputError, TrainingError
 from ugcl_jax.experiments.online import Learnt, learn_online
 from ugcl_jax.experiments.scoring import Detection, score_stage
-from ugcl_jax.graphs.devices import make_room_to_compile
 from ugcl_jax.methods.contract import Info, Learner, State
 from ugcl_jax.methods.gradient.jobs import run_jobs
 from ugcl_jax.methods.gradient.learner import GradientMethod, Workload, method_of
 from ugcl_jax.methods.gradient.planning import Plan
 from ugcl_jax.models.checks import check_signature
+from ugcl_jax.runtime import make_room_to_compile
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,14 +14,15 @@ from ugcl_jax.experiments.algorithms import check_online_stream, core_for, on_ho
 from ugcl_jax.experiments.scoring import score_stage
 from ugcl_jax.graphs.arrays import bits_of, pad_to
 from ugcl_jax.graphs.collection import Items
-from ugcl_jax.graphs.devices import place, quick_jit, replicate
 from ugcl_jax.graphs.flat import unflatten_graphs
 from ugcl_jax.graphs.hashing import mix
+from ugcl_jax.graphs.sharding import place, replicate
 from ugcl_jax.graphs.units import UNITS
 from ugcl_jax.methods.closed_form.learner import ExactLearner
 from ugcl_jax.methods.contract import Info, Learner, State, check_scenario
 from ugcl_jax.methods.gradient.learner import SUITED, NetworkTraining, check_online, method_of
 from ugcl_jax.models.scaler import fit_scaler, scale_items
+from ugcl_jax.runtime import quick_jit
 from ugcl_jax.training.algorithm import OnlineCore
 from ugcl_jax.training.buffer import gather_examples
 from ugcl_jax.training.data import Data

@@ -12,9 +12,9 @@ import numpy as np
 
 from ugcl_jax.errors import InputError, TrainingError, notify
 from ugcl_jax.graphs.collection import Items
-from ugcl_jax.graphs.devices import mesh_of
 from ugcl_jax.graphs.hashing import graph_hashes, row_hashes
 from ugcl_jax.graphs.padded import GraphsTuple
+from ugcl_jax.graphs.sharding import mesh_of
 from ugcl_jax.graphs.timeline import STILL_STEPS
 from ugcl_jax.graphs.units import UNITS
 from ugcl_jax.methods.contract import Purpose, State, check_scenario, key_for

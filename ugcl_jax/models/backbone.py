@@ -13,12 +13,12 @@ import jax.numpy as jnp
 
 from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.batching import example_graph
-from ugcl_jax.graphs.devices import quick_jit
 from ugcl_jax.graphs.padded import GraphsTuple, Plan, adjacency, dense_nodes, node_mask
 from ugcl_jax.graphs.sparse import entry_dots
 from ugcl_jax.models.checks import blame, check_arrays, check_shape, check_signature, describe_value
 from ugcl_jax.models.classifier import Classifier, Outputs, empty_head, pooling_shapes
 from ugcl_jax.models.params import Params, glorot
+from ugcl_jax.runtime import quick_jit
 
 TRAINING_FLAGS = {"train": True, "training": True, "is_training": True, "deterministic": False}
 """Arguments or fields of a module that are set for it, with their values in training."""

@@ -15,25 +15,17 @@ from jax.sharding import Mesh
 
 from ugcl_jax.graphs.batching import BATCH_NODES, batches, fill, is_one_large_graph
 from ugcl_jax.graphs.collection import Events, GraphSet, Items
-from ugcl_jax.graphs.devices import (
-    core_count,
-    is_on_cpu,
-    map_shards,
-    place,
-    quick_jit,
-    replicate,
-    shard_count,
-    thread_map,
-)
 from ugcl_jax.graphs.flat import Packed
 from ugcl_jax.graphs.hashing import graph_hashes, quotient, shape_hashes
 from ugcl_jax.graphs.indexing import take_rows
+from ugcl_jax.graphs.sharding import map_shards, place, replicate, shard_count
 from ugcl_jax.graphs.structure import radius_bounds
 from ugcl_jax.graphs.timeline import steps_of, with_timeline
 from ugcl_jax.graphs.units import UNITS
 from ugcl_jax.models.encoder import Encoded, FrozenEncoder
 from ugcl_jax.models.params import Params
 from ugcl_jax.models.reservoir import hub_mask, with_hubs
+from ugcl_jax.runtime import core_count, is_on_cpu, quick_jit, thread_map
 
 SLAB_NODES = 65_536
 """Colours are refined for so many nodes at a time, which a CPU's cache holds."""

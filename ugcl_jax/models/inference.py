@@ -17,7 +17,6 @@ from ugcl_jax.graphs.batching import (
     usual_shape,
 )
 from ugcl_jax.graphs.collection import GraphSet, Items, csr
-from ugcl_jax.graphs.devices import quick_jit
 from ugcl_jax.graphs.flat import Shape, graph_loads
 from ugcl_jax.graphs.indexing import offsets_of, take_rows
 from ugcl_jax.graphs.padded import GraphsTuple, Plan
@@ -26,6 +25,7 @@ from ugcl_jax.graphs.units import UNITS
 from ugcl_jax.models.classifier import Classifier, empty_head
 from ugcl_jax.models.network import Network
 from ugcl_jax.models.params import Params
+from ugcl_jax.runtime import quick_jit
 
 CHUNK_NODES = 32_768
 CHUNK_EDGES = 1_048_576

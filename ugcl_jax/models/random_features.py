@@ -18,7 +18,6 @@ import numpy as np
 
 from ugcl_jax.graphs.batching import on_device
 from ugcl_jax.graphs.collection import GraphSet
-from ugcl_jax.graphs.devices import quick_jit
 from ugcl_jax.graphs.padded import (
     GraphsTuple,
     Plan,
@@ -37,6 +36,7 @@ from ugcl_jax.models.network import Block
 from ugcl_jax.models.params import Params, as_float32, host_generator
 from ugcl_jax.models.ranges import measured_columns, saturate, standardise_cells
 from ugcl_jax.models.reservoir import Reservoir
+from ugcl_jax.runtime import quick_jit
 
 PLAIN_COLUMNS = 96
 """Up to so many features are also pooled as they are; more are first projected to this width."""

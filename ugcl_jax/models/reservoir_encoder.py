@@ -14,12 +14,12 @@ import numpy as np
 
 from ugcl_jax.graphs.batching import feature_chunks, on_device
 from ugcl_jax.graphs.collection import GraphSet
-from ugcl_jax.graphs.devices import quick_jit
 from ugcl_jax.graphs.padded import GraphsTuple, Plan, aggregate, project
 from ugcl_jax.graphs.structure import largest_radius, spectral_radius
 from ugcl_jax.models.encoder import Encoded, FrozenEncoder, pool_nodes
 from ugcl_jax.models.params import Params
 from ugcl_jax.models.reservoir import FixedPoint, Reservoir, RingReservoir, Status
+from ugcl_jax.runtime import quick_jit
 
 SMALL_GRAPH = 96
 """Graphs of at most so many nodes have little to merge."""

@@ -20,8 +20,8 @@ from jax.flatten_util import ravel_pytree
 
 from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.arrays import draw_bits, key_of
-from ugcl_jax.graphs.devices import join_shards, map_shards
 from ugcl_jax.graphs.padded import Batch
+from ugcl_jax.graphs.sharding import join_shards, map_shards
 from ugcl_jax.models.checks import blame, check_shape, describe_value
 from ugcl_jax.models.classifier import Outputs, known_classes
 from ugcl_jax.models.params import Params, flatten_params, unflatten_params

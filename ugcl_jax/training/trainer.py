@@ -11,8 +11,8 @@ from jax.sharding import Mesh
 
 from ugcl_jax.errors import InputError
 from ugcl_jax.graphs.arrays import draw_bits, key_of
-from ugcl_jax.graphs.devices import shard_count
 from ugcl_jax.graphs.padded import Batch
+from ugcl_jax.graphs.sharding import shard_count
 from ugcl_jax.graphs.units import UNITS, Unit
 from ugcl_jax.models.checks import blame, check_arrays, describe_value
 from ugcl_jax.models.classifier import Classifier, Outputs

@@ -18,8 +18,8 @@ from ugcl_jax.exact.coreset import Coreset, Features, positions, take
 from ugcl_jax.exact.ensemble import PLAIN, Ensemble, EnsembleParams, EnsembleState, Statistics
 from ugcl_jax.exact.tiles import FEW, TILE
 from ugcl_jax.graphs.collection import Items
-from ugcl_jax.graphs.devices import mesh_of
 from ugcl_jax.graphs.padded import GraphsTuple
+from ugcl_jax.graphs.sharding import mesh_of
 from ugcl_jax.methods.closed_form import ranges, solving
 from ugcl_jax.methods.closed_form.calibration import blur_errors
 from ugcl_jax.methods.closed_form.features import HostSource, PaddedSource

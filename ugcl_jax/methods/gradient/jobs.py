@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from ugcl_jax.errors import TrainingError
-from ugcl_jax.graphs.devices import place, quick_jit, replicate
+from ugcl_jax.graphs.sharding import place, replicate
 from ugcl_jax.methods.contract import Info
 from ugcl_jax.models.params import Params, flatten_params, unflatten_params
+from ugcl_jax.runtime import quick_jit
 from ugcl_jax.training.batches import gather_batch
 from ugcl_jax.training.buffer import Examples
 from ugcl_jax.training.schedule import TaskSampler, draw_new, epoch_order

@@ -18,9 +18,9 @@ from ugcl_jax.errors import InputError, notify
 from ugcl_jax.graphs.arrays import bits_of, draw_bits, key_of, pad_to
 from ugcl_jax.graphs.batching import example_graph
 from ugcl_jax.graphs.collection import Items
-from ugcl_jax.graphs.devices import device_memory, mesh_of
 from ugcl_jax.graphs.flat import Shape
 from ugcl_jax.graphs.padded import GraphsTuple
+from ugcl_jax.graphs.sharding import mesh_of
 from ugcl_jax.graphs.units import UNITS
 from ugcl_jax.methods.contract import Info, Learner, Purpose, State, check_scenario, generator
 from ugcl_jax.methods.gradient import planning
@@ -53,6 +53,7 @@ from ugcl_jax.models.inference import embed, scoring_shape
 from ugcl_jax.models.network import Network
 from ugcl_jax.models.params import Params, dense
 from ugcl_jax.models.scaler import fit_scaler, scale_graph, scale_items
+from ugcl_jax.runtime import device_memory
 from ugcl_jax.training.data import Use
 from ugcl_jax.training.optimizers import UserOptimizer, optimizer_of
 from ugcl_jax.training.scoring import read_outputs

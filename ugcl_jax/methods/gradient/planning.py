@@ -13,10 +13,10 @@ import numpy as np
 
 from ugcl_jax.graphs.arrays import draw_bits, pad_to
 from ugcl_jax.graphs.collection import Items
-from ugcl_jax.graphs.devices import device_memory
 from ugcl_jax.graphs.flat import Shape, graph_loads
 from ugcl_jax.graphs.sampling import as_one_graph, receptive_field, rings_around
 from ugcl_jax.methods.settings import Settings
+from ugcl_jax.runtime import device_memory
 from ugcl_jax.training.batches import FULL_BATCH_EDGES, fits_whole, whole_batch, with_column_orders
 from ugcl_jax.training.buffer import Examples, sample_items
 from ugcl_jax.training.data import Capacity, Data, Use, data_of
