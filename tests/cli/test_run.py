@@ -108,7 +108,7 @@ def test_ctrl_c_says_how_to_resume_and_a_new_process_ends_with_the_same_result(
     stopped = ugcl(*arguments, "--out", "broken")
     assert stopped.status == 130
     assert "--out broken" in stopped.err
-    process = start_ugcl(*arguments, "--out", "broken")
+    process = start_ugcl(*arguments, "--out", "broken", compiles_quickly=True)
     assert process.communicate() and process.returncode == 0
     logs = [
         json.loads(Path(name, "log.json").read_text())[1]["tasks"]

@@ -3,6 +3,7 @@
 import csv
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jraph
@@ -170,9 +171,10 @@ def write_network(folder, count, labelled=lambda kind: True):
     return folder
 
 
-def start_ugcl(*arguments, **options):
-    """The command in a process of its own."""
-    command = [sys.executable, "-m", "ugcl_jax.cli", *map(str, arguments)]
+def start_ugcl(*arguments, compiles_quickly=False, **options):
+    """The command in a process of its own. Only if it `compiles_quickly` does it round as we do."""
+    program = [Path(__file__).with_name("quick.py")] if compiles_quickly else ["-m", "ugcl_jax.cli"]
+    command = [sys.executable, *program, *map(str, arguments)]
     return subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
     )

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import runpy
 from importlib.metadata import version
 
 # Two workers share two cores, so threads that spin while they wait only take time from the other.
@@ -28,3 +29,8 @@ def compile_quickly():
     kernels._KERNELS["tanimoto"] = lambda *given: (plain if is_tracing(given) else fast)(*given)
     gc.freeze()
     gc.set_threshold(100_000)
+
+
+if __name__ == "__main__":
+    compile_quickly()
+    runpy.run_module("ugcl_jax.cli")
