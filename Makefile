@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
-QUICK := tests/data tests/graphs tests/models tests/cli tests/test_saved.py tests/test_safe_saving.py
+QUICK := tests/data tests/graphs tests/models tests/cli tests/test_safe_saving.py
 
 .PHONY: demo reproduce test test-slow test-lowest lint wheel
 
@@ -23,6 +23,7 @@ test-lowest: | $(BIN)/python
 	sed -n 's/^    "\([a-z0-9-]*\)>=\([0-9.]*\)",$$/\1==\2/p' pyproject.toml >$(VENV)/lowest.txt
 	$(BIN)/python -m pip install --quiet -c $(VENV)/lowest.txt -e '.[test]'
 	UGCL_DATA= $(PYTEST) -m 'not slow' $(QUICK)
+	UGCL_DATA= $(BIN)/pytest -n 2 tests/test_saved.py
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .

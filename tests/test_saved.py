@@ -23,6 +23,7 @@ def test_every_format_has_its_fixtures():
 
 
 @pytest.mark.parametrize("folder", MODELS, ids=lambda folder: folder.name)
+@pytest.mark.slow
 def test_a_saved_model_gives_its_predictions_and_goes_on_learning(folder, ugcl, tmp_path):
     (data,) = (folder.parents[1] / "data").glob(folder.name.partition("_")[0] + "*")
     model = Model.load(folder)
@@ -43,6 +44,7 @@ def test_a_saved_model_gives_its_predictions_and_goes_on_learning(folder, ugcl, 
 
 
 @pytest.mark.parametrize("folder", sorted(SAVED.glob("format-*/named/*")), ids=lambda f: f.name)
+@pytest.mark.slow
 def test_a_saved_model_of_named_targets_gives_its_predictions_and_goes_on_learning(folder):
     data, model = folder.parents[1] / "data/assays.csv", Model.load(folder)
     with (folder.parents[1] / "answers" / f"named_{folder.name}.csv").open() as file:
@@ -90,6 +92,7 @@ def test_a_saved_run_opens_and_its_config_is_still_understood(folder, ugcl, tmp_
 
 # Format 1's own run lacks scores that its release recorded, so a run of that release stands in.
 @pytest.mark.parametrize("saved", ["release-0.1.0", "format-2", "format-3"])
+@pytest.mark.slow
 def test_a_saved_run_resumes_and_finishes(saved, ugcl, tmp_path):
     copy = shutil.copytree(SAVED / saved / "run", tmp_path / "run")
     shutil.copytree(SAVED / "format-1" / "data", tmp_path / "data")

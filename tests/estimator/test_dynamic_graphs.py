@@ -21,6 +21,7 @@ def pair(edges, nodes=(("g", "a"), ("g", "b")), columns=("graph", "id")):
 
 
 @pytest.mark.parametrize("method", ["analytic", "dyngesn-slda"])
+@pytest.mark.slow
 def test_the_order_of_edges_is_learnt_saved_and_forgotten(method, tmp_path):
     own = {"random_features": 32} if method == "analytic" else {"leak": 0.5}
     first = ugcl.Model.create(relays(), method, **own)
@@ -126,6 +127,7 @@ def test_tus_temporal_layout_is_read(tmp_path):
         ugcl.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_infections_are_told_from_chance(real_data):
     stream = ugcl.make_stream(ugcl.load(real_data / "temporal/infectious_ct1.zip"))
     assert ugcl.run_stream(ugcl.make_learner(random_features=32), stream).ap >= 95

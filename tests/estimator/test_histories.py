@@ -250,6 +250,7 @@ def some(tables, graphs):
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("label", [dict, with_node_labels])
+@pytest.mark.slow
 def test_no_first_update_fixes_the_scale_of_graphs(label, seed, tmp_path):
     tables, rng = label(parts(seed=seed)), np.random.default_rng(seed)
     ends = [3, rng.integers(4, 50), rng.integers(60, 110)]

@@ -209,6 +209,7 @@ SERIES = [f"{0.1 + 0.05 * at:.2f}" for at in range(15)]
 
 
 @pytest.mark.parametrize("how", ["target", "label"])
+@pytest.mark.slow
 def test_a_series_of_bounds_is_predicted_beyond_them(how, tmp_path):
     data, options = table(IC50=SERIES + [">30"] * 15), ReadOptions(**{how: "IC50"})
     Model.create(data, options=options, regression=True).save(tmp_path)

@@ -147,6 +147,7 @@ BOUNDS = {
 
 @pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize(("text", "fields"), BOUNDS.values(), ids=BOUNDS)
+@pytest.mark.slow
 def test_bounds_show_how_boxes_form_fields(text, fields, shuffled):
     lines = [[word.split("/") for word in line.split()] for line in text.split("|")]
     assert fields_learnt(lines, shuffled) == fields

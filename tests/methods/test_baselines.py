@@ -82,6 +82,7 @@ def test_sparse_features_give_the_importances_of_dense_ones():
 
 
 @pytest.mark.parametrize("scenario", ["graphs", "nodes", "nodes-in-graphs"])
+@pytest.mark.slow
 def test_ewc_keeps_the_fisher_of_single_examples_under_the_models_own_labels(scenario):
     (state,), _ = learnt("ewc", 1, scenario, penalty=6)
     logits, jacobian = jacobians(state, first_task(state, scenario), scenario)
@@ -139,6 +140,7 @@ def test_mas_weighs_by_the_outputs_sensitivity_and_holds_the_latest_parameters()
     assert_same(second.extras["anchor"], second.model["params"])
 
 
+@pytest.mark.slow
 def test_twp_adds_the_attentions_sensitivity_to_the_losss():
     (state,), _ = learnt("twp", 1, penalty=2, topology_weight=0.01)
     items, (theta, unravel) = first_task(state), ravel_pytree(state.model["params"])
@@ -274,6 +276,7 @@ def test_majority_answers_with_the_commonest_class_of_all_tasks():
         }
 
 
+@pytest.mark.slow
 def test_er_gnn_adds_each_classs_most_typical_items_and_drops_none():
     states, _ = learnt("er-gnn", 3, memory_per_class=3, memory=4)
     assert [len(state.memory) for state in states] == [6, 9, 18]

@@ -246,6 +246,7 @@ def over_rates():
     return jax.jit(jax.vmap(lambda rate: algo.run(KEY, data, {"learning_rate": rate})))
 
 
+@slow
 def test_a_diverging_run_scores_nan_and_leaves_the_others_alone():
     sound, mixed = (over_rates()(np.float32([0.02, rate, 0.005])) for rate in (0.01, 1e30))
     assert np.isnan(mixed[1]).all()
