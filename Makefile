@@ -23,7 +23,7 @@ test-lowest: | $(BIN)/python
 	sed -n 's/^    "\([a-z0-9-]*\)>=\([0-9.]*\)",$$/\1==\2/p' pyproject.toml >$(VENV)/lowest.txt
 	$(BIN)/python -m pip install --quiet -c $(VENV)/lowest.txt -e '.[test]'
 	UGCL_DATA= $(PYTEST) -m 'not slow' $(QUICK)
-	UGCL_DATA= $(BIN)/pytest -n 2 tests/test_saved.py
+	UGCL_DATA= $(PYTEST) tests/test_saved.py
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .
